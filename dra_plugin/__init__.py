@@ -1,0 +1,3 @@
+"""The Kubernetes side of gpu-dra."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Development tools: the lab, the GPU simulator and code generation."""

@@ -1,0 +1,1 @@
+"""What can be done to a card. Knows nothing of Kubernetes."""
