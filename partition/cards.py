@@ -1,0 +1,102 @@
+"""Plain descriptions of cards, shared by every vendor. No I/O."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class PciDevice:
+    address: str
+    vendor_id: int
+    device_id: int
+    driver: str | None = None
+    pcie_root: str | None = None
+    numa_node: int | None = None
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A whole card (no profile), or one partition profile at one position.
+
+    Profile and start are its identity: instance ids are reused, and partition UUIDs may be.
+    """
+
+    profile: str | None
+    start: int
+    memory_mib: int = field(compare=False)
+    uses: Mapping[str, int] = field(compare=False)
+    video_encode: str = field(compare=False)
+
+    @property
+    def is_partition(self) -> bool:
+        return self.profile is not None
+
+    def __str__(self) -> str:
+        return f"{self.profile} at position {self.start}" if self.is_partition else "the whole card"
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A partition that exists on the card, whoever made it."""
+
+    placement: Placement
+    id: int
+    compute_id: int | None  # None unless one compute instance spans the whole partition
+    pids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Card:
+    """One reading of a card: what it can do, and the state that it was in."""
+
+    pci: PciDevice
+    vendor: str
+    compute_api: str
+    uuid: str
+    product_name: str
+    architecture: str
+    driver_version: str
+    compute_capability: tuple[int, int]
+    bare_metal: bool
+    virtual: bool
+    mps_supported: bool
+    whole: Placement
+    partition_technology: str | None = None
+    partitions: tuple[Placement, ...] = ()  # in order of preference
+    mode_fixed: bool = False  # partitioning cannot be switched on or off
+    layout_fixed: bool = False  # partitions cannot be made or removed
+
+    minor: int = 0
+    partitioned: bool = False
+    partitioned_after_reset: bool = False
+    instances: tuple[Instance, ...] = ()
+    pids: tuple[int, ...] = ()  # processes that compute on the card outside any instance
+
+    @property
+    def address(self) -> str:
+        return self.pci.address
+
+    @property
+    def budget(self) -> Mapping[str, int]:
+        """How much the card has of each thing that placements compete for."""
+        return self.whole.uses
+
+    def instance_at(self, placement: Placement) -> Instance | None:
+        return next((i for i in self.instances if i.placement == placement), None)
+
+    def pids_on(self, placement: Placement) -> tuple[int, ...]:
+        """The processes on exactly this placement."""
+        if not placement.is_partition:
+            return self.pids
+        instance = self.instance_at(placement)
+        return instance.pids if instance else ()
+
+    def rivals(self, placement: Placement, others: Iterable[Placement]) -> list[Placement]:
+        """Those of `others` that use something of which too little is left for `placement`."""
+        others = list(others)
+        used: Counter[str] = Counter()
+        for other in others:
+            used.update(other.uses)
+        short = {name for name, amount in placement.uses.items() if used[name] + amount > self.budget[name]}
+        return [other for other in others if not short.isdisjoint(other.uses)]

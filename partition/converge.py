@@ -1,0 +1,120 @@
+"""Makes a card match a goal, from whatever state it is in. Running it again changes nothing."""
+
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+
+from partition.cards import Card, Placement
+from partition.errors import Busy, HardwareError, ModeFixed, Unreachable
+from partition.vendor import Vendor
+
+
+@dataclass(frozen=True)
+class Goal:
+    wanted: Set[Placement] = frozenset()
+    unwanted: Set[Placement] = frozenset()
+    pinned: bool = False  # the operator forbids every change
+    restore_mode: bool | None = None  # the mode to return to, once the card is empty
+
+
+@dataclass
+class Outcome:
+    card: Card
+    # By placement, so that one tenant's trouble does not fail another's call.
+    failures: dict[Placement, HardwareError] = field(default_factory=dict)
+    restore_failure: HardwareError | None = None
+
+
+def is_provided(card: Card, placement: Placement) -> bool:
+    if not placement.is_partition:
+        return not card.partitioned
+    instance = card.instance_at(placement)
+    return instance is not None and instance.compute_id is not None
+
+
+def check_available(card: Card, placement: Placement, goal: Goal) -> None:
+    """Raise what would stop a new holder from having `placement` to itself. Changes nothing."""
+    _require_idle(card, card.whole)
+    _require_idle(card, placement)
+    if not is_provided(card, placement):
+        _evictions(card, placement, goal)
+
+
+def converge(vendor: Vendor, card: Card, goal: Goal) -> Outcome:
+    outcome = Outcome(card)
+
+    def attempt(step: Callable[[Outcome, Vendor, Placement, Goal], None], placement: Placement) -> None:
+        silent = next((e for e in outcome.failures.values() if isinstance(e, Unreachable)), None)
+        if silent:  # each further call could take a whole deadline
+            outcome.failures[placement] = silent
+            return
+        try:
+            step(outcome, vendor, placement, goal)
+        except HardwareError as error:
+            outcome.failures[placement] = error
+
+    for placement in sorted(goal.unwanted - goal.wanted, key=str):
+        if not goal.pinned and outcome.card.instance_at(placement):
+            attempt(_remove, placement)
+    for placement in sorted(goal.wanted, key=str):
+        if not is_provided(outcome.card, placement):
+            attempt(_provide, placement)
+
+    card, mode = outcome.card, goal.restore_mode
+    free = not (goal.pinned or goal.wanted or outcome.failures or card.instances or card.pids)
+    if mode is not None and free and not is_in_mode(card, mode):
+        try:
+            outcome.card = vendor.set_partitioned(card, mode)
+        except HardwareError as error:
+            outcome.restore_failure = error
+    return outcome
+
+
+def is_in_mode(card: Card, partitioned: bool) -> bool:
+    return card.partitioned == card.partitioned_after_reset == partitioned
+
+
+def _remove(outcome: Outcome, vendor: Vendor, placement: Placement, _goal: Goal) -> None:
+    _require_idle(outcome.card, placement)
+    outcome.card = vendor.destroy(outcome.card, placement)
+
+
+def _provide(outcome: Outcome, vendor: Vendor, placement: Placement, goal: Goal) -> None:
+    for victim in _evictions(outcome.card, placement, goal):
+        _remove(outcome, vendor, victim, goal)
+    if outcome.card.partitioned != placement.is_partition:
+        outcome.card = vendor.set_partitioned(outcome.card, placement.is_partition)
+    if placement.is_partition:
+        outcome.card = vendor.create(outcome.card, placement)
+
+
+def _evictions(card: Card, placement: Placement, goal: Goal) -> list[Placement]:
+    """The idle instances that must go. Settled in full first, so that none is removed in vain."""
+    if goal.pinned or card.layout_fixed:
+        why = "is pinned by the operator" if goal.pinned else "cannot be changed from a virtual GPU"
+        raise HardwareError(f"the layout of card {card.address} {why}, and it does not provide {placement}")
+    if card.partitioned != placement.is_partition:
+        if card.mode_fixed:
+            raise ModeFixed(f"card {card.address} cannot change its partitioning mode on this platform")
+        _require_idle(card, card.whole)
+    _require_idle(card, placement)
+
+    staying = [i.placement for i in card.instances if i.placement != placement]
+    victims = []
+    while rivals := card.rivals(placement, staying):
+        # A rival that is in the way by itself must go anyway, and may free enough of what is shared.
+        victim = min(
+            rivals,
+            key=lambda p: (not card.rivals(placement, [p]), p in goal.wanted or bool(card.pids_on(p))),
+        )
+        if victim in goal.wanted:
+            raise HardwareError(f"{placement} on card {card.address} conflicts with {victim}, which is held")
+        _require_idle(card, victim)
+        staying.remove(victim)
+        victims.append(victim)
+    return victims
+
+
+def _require_idle(card: Card, placement: Placement) -> None:
+    if pids := card.pids_on(placement):
+        where = f"instance {placement} of card" if placement.is_partition else "card"
+        raise Busy(f"a process is running on {where} {card.address}", pids)

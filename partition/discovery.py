@@ -1,0 +1,84 @@
+"""Finds display and accelerator functions on the PCI bus. Works with no vendor driver loaded."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import pyudev
+
+from partition.cards import PciDevice
+from partition.host import Host, read_text
+from partition.vendor import DeviceNode
+
+log = logging.getLogger(__name__)
+
+_GPU_CLASSES = (0x03, 0x12)  # display controller, processing accelerator
+
+
+class Bus:
+    def __init__(self, host: Host) -> None:
+        self._devices = host.sys / "bus/pci/devices"
+        # A server has hundreds of other functions; reading them at every scan would show as idle CPU.
+        self._other: set[str] = set()
+
+    def scan(self) -> list[PciDevice]:
+        try:
+            addresses = set(os.listdir(self._devices))
+        except FileNotFoundError:
+            return []
+        self._other &= addresses
+        found = (self._read(address) for address in sorted(addresses - self._other))
+        return [device for device in found if device]
+
+    def watch(self, changed: Callable[[], None]) -> None:
+        """Call `changed` when the kernel adds, removes, binds or unbinds a PCI function."""
+
+        def on_event(_device: object) -> None:
+            self._other = set()
+            changed()
+
+        try:
+            # The kernel's own events: those of udevd do not reach a pod's network namespace.
+            monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
+            monitor.filter_by("pci")
+            pyudev.MonitorObserver(monitor, callback=on_event, name="udev").start()
+        except (ImportError, OSError) as error:
+            log.warning("Kernel device events are not available (%s); polling alone finds changes", error)
+
+    def _read(self, address: str) -> PciDevice | None:
+        folder = self._devices / address
+        pci_class, vendor, device = (read_text(folder / name) for name in ("class", "vendor", "device"))
+        if not (pci_class and vendor and device):
+            return None
+        if int(pci_class, 16) >> 16 not in _GPU_CLASSES:
+            self._other.add(address)
+            return None
+        numa_node = int(read_text(folder / "numa_node") or -1)
+        top = _link(folder).partition("devices/")[2].partition("/")[0]
+        return PciDevice(
+            address=address,
+            vendor_id=int(vendor, 16),
+            device_id=int(device, 16),
+            driver=os.path.basename(_link(folder / "driver")) or None,
+            pcie_root=top if top.startswith("pci") else None,
+            numa_node=numa_node if numa_node >= 0 else None,
+        )
+
+
+def drm_nodes(host: Host, address: str) -> list[DeviceNode]:
+    """The card and render nodes of one function; none where its DRM module is not loaded."""
+    nodes = []
+    for folder in sorted((host.sys / "bus/pci/devices" / address).glob("drm/*")):
+        numbers = read_text(folder / "dev")
+        if numbers and folder.name.startswith(("card", "renderD")):
+            major, minor = numbers.split(":")
+            nodes.append(DeviceNode(f"/dev/dri/{folder.name}", int(major), int(minor)))
+    return nodes
+
+
+def _link(path: Path) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""

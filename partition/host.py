@@ -1,0 +1,85 @@
+"""Where the host's files are. The plugin may see them under a prefix; runtimes need the host's own paths."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+_MAX_LINKS = 40
+# Arm has no hypervisor CPU flag, so the firmware's strings are all there is.
+_VM_MARKS = ("qemu", "kvm", "vmware", "xen", "virtual machine", "virtualbox", "openstack", "compute engine")
+
+
+def read_text(path: Path) -> str | None:
+    """The stripped content of a kernel file, or None: such files vanish with their device."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return None
+
+
+def resolve_within(root: Path, path: str) -> str:
+    """Follow the links in `path` as a process whose root is `root` would."""
+    done: list[str] = []
+    todo = path.split("/")[::-1]
+    links = 0
+    while todo:
+        part = todo.pop()
+        if part == "..":
+            del done[-1:]
+        elif part not in ("", "."):
+            here = os.path.join(root, *done, part)
+            if links < _MAX_LINKS and os.path.islink(here):
+                links += 1
+                target = os.readlink(here)
+                if target.startswith("/"):
+                    done.clear()
+                todo += target.split("/")[::-1]
+            else:
+                done.append(part)
+    return "/" + "/".join(done)
+
+
+@dataclass(frozen=True)
+class Host:
+    root: Path = Path("/")  # where this process sees the host's /
+    driver_root: str = "/"  # these three are the host's own paths
+    sys_root: str = "/sys"
+    proc_root: str = "/proc"
+
+    def local(self, host_path: str) -> Path:
+        return self.root / resolve_within(self.root, host_path).lstrip("/")
+
+    @cached_property
+    def sys(self) -> Path:
+        return self.local(self.sys_root)
+
+    @cached_property
+    def proc(self) -> Path:
+        return self.local(self.proc_root)
+
+    @cached_property
+    def bare_metal(self) -> bool:
+        cpus = read_text(self.proc / "cpuinfo") or ""
+        flags = next((line for line in cpus.splitlines() if line.startswith("flags")), None)
+        if flags is not None:
+            return "hypervisor" not in flags.split()
+        maker, product = (
+            (read_text(self.sys / "class/dmi/id" / name) or "").lower()
+            for name in ("sys_vendor", "product_name")
+        )
+        if maker == "amazon ec2":
+            return ".metal" in product
+        return not any(mark in f"{maker} {product}" for mark in _VM_MARKS)
+
+    def boot_id(self) -> str:
+        return (self.proc / "sys/kernel/random/boot_id").read_text().strip()
+
+    def process_name(self, pid: int) -> str:
+        return read_text(self.proc / str(pid) / "comm") or "unknown"
+
+    def character_majors(self) -> dict[str, int]:
+        """Major numbers by driver name. Most are dealt anew each time that a module loads."""
+        table = (read_text(self.proc / "devices") or "").split("Block devices:")[0]
+        rows = (line.split() for line in table.splitlines())
+        return {row[1]: int(row[0]) for row in rows if len(row) == 2 and row[0].isdigit()}

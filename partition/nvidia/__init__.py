@@ -1,0 +1,1 @@
+"""NVIDIA cards: NVML, MIG, and the driver files that a container needs."""

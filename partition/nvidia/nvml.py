@@ -1,0 +1,223 @@
+"""The calls that the worker serves, over NVML. The plugin's own process never imports this."""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import pynvml
+
+from partition.cards import Card, Instance, Placement
+from partition.errors import Busy, HardwareError, InUse, ModeFixed, NoDriver, Unreachable
+from partition.nvidia import mig
+from partition.nvidia.mig import optional
+from partition.nvidia.profiles import Profile, placements
+from partition.nvidia.target import Target
+
+_ARCHITECTURES = {
+    2: "Kepler",
+    3: "Maxwell",
+    4: "Pascal",
+    5: "Volta",
+    6: "Turing",
+    7: "Ampere",
+    8: "Ada",
+    9: "Hopper",
+    10: "Blackwell",
+    13: "Rubin",
+}
+_ERRORS: dict[int, type[HardwareError]] = {
+    pynvml.NVML_ERROR_IN_USE: InUse,
+    pynvml.NVML_ERROR_UNINITIALIZED: NoDriver,
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: NoDriver,
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: NoDriver,
+    pynvml.NVML_ERROR_GPU_IS_LOST: Unreachable,
+    pynvml.NVML_ERROR_GPU_NOT_FOUND: Unreachable,
+    pynvml.NVML_ERROR_RESET_REQUIRED: Unreachable,
+}
+# Success with the mode unchanged also means that it waits for a reset.
+_NEEDS_RESET = (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_NOT_SUPPORTED)
+_NO_INSTANCE = 0xFFFFFFFF
+
+
+_opening = threading.Lock()
+_opened = False
+_described: dict[str, tuple[Card, tuple[Profile, ...]]] = {}
+
+
+def read(target: Target) -> Card:
+    with _device(target, "reading") as device:
+        return _read(target, device)
+
+
+def set_mode(target: Target, enabled: bool) -> Card:
+    action = f"switching MIG {'on' if enabled else 'off'} on"
+    with _device(target, action) as before:
+        status = _request_mode(before, enabled)
+        device = _handle(target)  # the request may have reset the card
+        current, pending = pynvml.nvmlDeviceGetMigMode(device)
+        if bool(current) == enabled:
+            return _read(target, device)
+        if pending != current:  # it would take effect at the next reset, under some other tenant
+            _request_mode(device, bool(current))
+        if status in _NEEDS_RESET:
+            raise ModeFixed(f"{action} card {target.pci.address} needs a reset that this platform forbids")
+        if status == pynvml.NVML_ERROR_IN_USE:
+            raise InUse(f"{action} card {target.pci.address} failed: a monitor or other client has it open")
+        raise pynvml.NVMLError(status)
+
+
+def create(target: Target, placement: Placement) -> Card:
+    with _device(target, f"creating {placement} on") as device:
+        profile, instance = _find_idle(target, device, placement)
+        if instance is None:
+            instance = mig.create_gpu_instance(device, profile, placement.start)
+        if mig.spanning_compute_id(instance) is None:
+            mig.destroy_compute_instances(instance)
+            mig.create_spanning_compute_instance(instance)
+        return _read(target, device)
+
+
+def destroy(target: Target, placement: Placement) -> Card:
+    with _device(target, f"destroying {placement} on") as device:
+        _, instance = _find_idle(target, device, placement)
+        if instance is not None:
+            mig.destroy_compute_instances(instance)
+            pynvml.nvmlGpuInstanceDestroy(instance.handle)
+        return _read(target, device)
+
+
+@contextlib.contextmanager
+def _device(target: Target, action: str) -> Iterator[Any]:
+    """The card's handle. NVML's errors become ours here, as they cannot be hashed or compared safely."""
+    try:
+        _open(target.library)
+        yield _handle(target)
+    except pynvml.NVMLError as error:
+        kind = _ERRORS.get(error.value, HardwareError)
+        raise kind(f"{action} card {target.pci.address} failed: {error} (NVML {error.value})") from None
+
+
+def _open(library: str) -> None:
+    global _opened  # noqa: PLW0603 - NVML's session belongs to the process
+    with _opening:
+        if _opened:
+            return
+        try:
+            # pynvml would search the loader's path, which does not hold the host's driver.
+            pynvml.nvmlLib = pynvml.nvmlLib or ctypes.CDLL(library)
+            pynvml.nvmlInitWithFlags(pynvml.NVML_INIT_FLAG_NO_GPUS)
+        except (OSError, pynvml.NVMLError) as error:
+            raise NoDriver(f"NVML did not start: {error}") from None
+        _opened = True
+
+
+def _handle(target: Target) -> Any:
+    try:
+        return pynvml.nvmlDeviceGetHandleByPciBusId(target.pci.address)
+    except pynvml.NVMLError_NotFound:
+        raise Unreachable(f"NVML does not see card {target.pci.address}") from None
+
+
+def _request_mode(device: Any, enabled: bool) -> int:
+    try:
+        return int(pynvml.nvmlDeviceSetMigMode(device, int(enabled)))
+    except pynvml.NVMLError as error:
+        return int(error.value)
+
+
+def _find_idle(target: Target, device: Any, placement: Placement) -> tuple[Profile, mig.GpuInstance | None]:
+    """Looks once more, right before a change: a process may have started since the caller's reading."""
+    _, profiles = _description(target, device, partitioned=True)
+    profile = next((p for p in profiles if p.name == placement.profile), None)
+    if profile is None:
+        raise HardwareError(f"card {target.pci.address} has no profile {placement.profile}")
+    instance = next((i for i in mig.gpu_instances(device, [profile]) if i.start == placement.start), None)
+    if instance and (pids := _processes(device, partitioned=True).get(instance.id)):
+        raise Busy(f"a process is running on instance {placement} of card {target.pci.address}", pids)
+    return profile, instance
+
+
+def _read(target: Target, device: Any) -> Card:
+    current, pending = optional(pynvml.nvmlDeviceGetMigMode, device) or (0, 0)
+    card, profiles = _description(target, device, bool(current))
+    processes = _processes(device, bool(current))
+    by_position = {(p.profile, p.start): p for p in card.partitions}
+    instances = tuple(
+        Instance(
+            placement=by_position[found.profile.name, found.start],
+            id=found.id,
+            compute_id=mig.spanning_compute_id(found),
+            pids=processes.pop(found.id, ()),
+        )
+        for found in (mig.gpu_instances(device, profiles) if current else ())
+    )
+    return replace(
+        card,
+        pci=target.pci,
+        minor=pynvml.nvmlDeviceGetMinorNumber(device),  # can move when the mode changes
+        partitioned=bool(current),
+        partitioned_after_reset=bool(pending),
+        instances=instances,
+        pids=tuple(pid for pids in processes.values() for pid in pids),
+    )
+
+
+def _processes(device: Any, partitioned: bool) -> dict[int, tuple[int, ...]]:
+    """Process ids by GPU instance. Graphics count only on partitions: a desktop does not take a card."""
+    running = optional(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or []
+    if partitioned:
+        running += optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, device) or []
+    found: dict[int, set[int]] = {}
+    for process in running:
+        found.setdefault(process.gpuInstanceId if partitioned else _NO_INSTANCE, set()).add(process.pid)
+    return {instance: tuple(sorted(pids)) for instance, pids in found.items()}
+
+
+def _description(target: Target, device: Any, partitioned: bool) -> tuple[Card, tuple[Profile, ...]]:
+    uuid = pynvml.nvmlDeviceGetUUID(device)
+    known = _described.get(uuid)
+    # Some drivers list profiles only while MIG is on.
+    if known is None or (partitioned and not known[1]):
+        known = _described[uuid] = _describe(target, device, uuid)
+    return known
+
+
+def _describe(target: Target, device: Any, uuid: str) -> tuple[Card, tuple[Profile, ...]]:
+    has_mig = optional(pynvml.nvmlDeviceGetMigMode, device) is not None
+    profiles = mig.read_profiles(device) if has_mig else ()
+    budget, partitions = placements(profiles)
+    architecture = _ARCHITECTURES.get(optional(pynvml.nvmlDeviceGetArchitecture, device) or 0, "Unknown")
+    capability = tuple(pynvml.nvmlDeviceGetCudaComputeCapability(device))
+    mode = optional(pynvml.nvmlDeviceGetVirtualizationMode, device)
+    vgpu = mode == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU
+    bare_metal = target.bare_metal and not vgpu and mode != pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH
+    if profiles:
+        encodes = any(p.engines["encoders"] for p in profiles)
+    else:
+        # The answer is the share still free, so 0 is a busy encoder; a card with none does not answer.
+        query = pynvml.NVML_ENCODER_QUERY_H264
+        encodes = optional(pynvml.nvmlDeviceGetEncoderCapacity, device, query) is not None
+    memory_mib = pynvml.nvmlDeviceGetMemoryInfo(device).total >> 20
+    card = Card(
+        pci=target.pci,
+        vendor="nvidia",
+        compute_api="CUDA",
+        uuid=uuid,
+        product_name=pynvml.nvmlDeviceGetName(device),
+        architecture=architecture,
+        driver_version=pynvml.nvmlSystemGetDriverVersion(),
+        compute_capability=capability,
+        bare_metal=bare_metal,
+        virtual=vgpu,
+        mps_supported=capability >= (3, 5),
+        whole=Placement(None, 0, memory_mib, budget, "nvenc" if encodes else "none"),
+        partition_technology="MIG" if has_mig else None,
+        partitions=partitions,
+        # Ampere needs a reset to change mode, and hypervisors do not pass one through.
+        mode_fixed=vgpu or (architecture == "Ampere" and not bare_metal),
+        layout_fixed=vgpu,
+    )
+    return card, profiles

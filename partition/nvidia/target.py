@@ -1,0 +1,14 @@
+"""What the adapter tells the worker with every call."""
+
+from dataclasses import dataclass
+
+from partition.cards import PciDevice
+
+
+@dataclass(frozen=True)
+class Target:
+    """Which card a call is about, and through which library."""
+
+    library: str
+    pci: PciDevice
+    bare_metal: bool

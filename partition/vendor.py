@@ -1,0 +1,64 @@
+"""The interface behind which each vendor's cards are handled."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from partition.cards import Card, PciDevice, Placement
+
+
+@dataclass(frozen=True)
+class DeviceNode:
+    """A character device, by number: it need not exist on the host."""
+
+    path: str
+    major: int
+    minor: int
+    mode: int = 0o666
+
+
+@dataclass(frozen=True)
+class Mount:
+    host_path: str
+    container_path: str
+    writable: bool = False
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What a container needs. A hook is a host program and its arguments, run as the container is made."""
+
+    env: tuple[str, ...] = ()
+    nodes: tuple[DeviceNode, ...] = ()
+    mounts: tuple[Mount, ...] = ()
+    hooks: tuple[tuple[str, ...], ...] = ()
+
+
+class Vendor(Protocol):
+    """Every method is thread-safe, ends within a deadline, and fails with a `HardwareError`.
+
+    The caller keeps calls on one card apart. Those that change a card return a new reading of it.
+    """
+
+    def recognises(self, device: PciDevice) -> bool: ...
+
+    def read(self, device: PciDevice) -> Card: ...
+
+    def set_partitioned(self, card: Card, enabled: bool) -> Card:
+        """Switch the mode of an empty card. A failure leaves no change pending."""
+
+    def create(self, card: Card, placement: Placement) -> Card:
+        """Make the partition, or complete an idle one that is there."""
+
+    def destroy(self, card: Card, placement: Placement) -> Card:
+        """Remove the partition if it is there, unless a process runs on it."""
+
+    def driver_edits(self) -> Edits:
+        """What every container with one of this vendor's cards needs: all of it, or an error."""
+
+    def device_edits(self, card: Card, placement: Placement) -> Edits:
+        """What opens this placement, which exists, and no other."""
+
+    def observer_edits(self, card: Card) -> Edits:
+        """What a monitor needs to watch the card in any layout."""
+
+    def close(self) -> None: ...
