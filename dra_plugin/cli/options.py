@@ -1,0 +1,89 @@
+"""The flags of `gpu-dra serve`. Each can also be set as GPU_DRA_<FLAG>."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from dra_plugin.model.terms import parse_kinds, parse_switch
+
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+
+
+def add_serve_options(parser: argparse.ArgumentParser) -> None:
+    def option(
+        flag: str, parse: Callable[[str], object], default: str | None, text: str, **more: str
+    ) -> None:
+        variable = "GPU_DRA_" + flag.upper().replace("-", "_")
+
+        def checked(value: str) -> object:
+            try:
+                return parse(value.strip())
+            except ValueError as error:
+                raise argparse.ArgumentTypeError(f"{error} (also set by {variable})") from None
+
+        parser.add_argument(
+            f"--{flag}",
+            type=checked,
+            default=os.environ.get(variable, "").strip() or default,
+            help=f"{text} [{variable}{f', default {default}' if default else ''}]",
+            **more,  # type: ignore[arg-type]
+        )
+
+    option("node-name", _node_name, "", "the name of this Node; required")
+    option("kubeconfig", str, None, "a kubeconfig file; else $KUBECONFIG; else the pod's service account")
+    option("kubelet-root", _path, "/var/lib/kubelet", "the kubelet's root folder")
+    option("cdi-dir", _path, "/var/run/cdi", "where the container runtime reads CDI specs")
+    option("host-root", _path, "/", "where this process sees the host's /")
+    option("driver-root", _path, "/", "the host folder that holds the GPU driver's files")
+    option("sys-root", _path, "/sys", "the host's sysfs")
+    option("proc-root", _path, "/proc", "the host's procfs")
+    option("cdi-hook", _path, "/usr/bin/nvidia-cdi-hook", "NVIDIA's CDI hook, to be copied to the host")
+    option("http-address", _address, ":8080", "where /metrics, /healthz and /readyz are served")
+    option("offers", parse_kinds, "all", "the kinds of offer to publish: all, or a list of card, mig")
+    option(
+        "pin-layout",
+        parse_switch,
+        "false",
+        "publish MIG as it is and never change it",
+        nargs="?",
+        const="true",
+    )
+    option("poll-interval", _seconds, "2", "seconds between readings of each card")
+    option("release-grace", _seconds, "120", "seconds before a vanished claim's idle devices are released")
+    option("log-level", _log_level, "info", ", ".join(_LOG_LEVELS))
+
+
+def _node_name(text: str) -> str:
+    if not text:
+        raise ValueError("the node's name is required")
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", text):
+        raise ValueError(f"{text!r} is not a Node's name: lower-case letters, digits, '-' and '.'")
+    return text
+
+
+def _path(text: str) -> Path:
+    if not text.startswith("/"):
+        raise ValueError(f"{text!r} is not an absolute path")
+    return Path(text)
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
+        raise ValueError(f"{text!r} is not [HOST]:PORT")
+    return host.strip("[]"), int(port)
+
+
+def _seconds(text: str) -> float:
+    number = text.removesuffix("s")
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", number) or not 0.01 <= float(number) <= 86400:
+        raise ValueError(f"{text!r} is not a number of seconds from 0.01 to 86400")
+    return float(number)
+
+
+def _log_level(text: str) -> str:
+    if text.lower() not in _LOG_LEVELS:
+        raise ValueError(f"{text!r} is none of {', '.join(_LOG_LEVELS)}")
+    return text.upper()

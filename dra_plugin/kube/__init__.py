@@ -1,0 +1,1 @@
+"""The API server: claims, slices, the Node and events."""

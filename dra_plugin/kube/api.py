@@ -1,0 +1,142 @@
+"""The API server, in plain JSON. The client's typed models are slow to import and drop unknown fields."""
+
+import json
+import random
+from collections.abc import Iterator, Mapping
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import urlencode
+
+import urllib3
+from kubernetes import client, config
+
+from dra_plugin import __version__
+from dra_plugin.model.claims import Json
+
+RESOURCES = "/apis/resource.k8s.io/v1"
+
+_TIMEOUT_S = 10.0
+_PAGE_SIZE = 500
+_CONNECTIONS = 32
+_METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
+
+
+class ApiError(Exception):
+    """`status` is the HTTP status, or 0 if there was no answer."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"{status} {message}" if status else message)
+        self.status = status
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status in (0, HTTPStatus.TOO_MANY_REQUESTS) or self.status >= 500
+
+
+class Api:
+    def __init__(self, kubeconfig: str | None) -> None:
+        """With no kubeconfig, the pod's service account is used."""
+        self._settings = client.Configuration()
+        try:
+            if kubeconfig:
+                config.load_kube_config(kubeconfig, client_configuration=self._settings, persist_config=False)
+            else:
+                config.load_incluster_config(self._settings)
+        except Exception as error:  # the loader lets YAML, type and file errors through
+            source = (
+                f"the kubeconfig {kubeconfig}"
+                if kubeconfig
+                else "the pod's service account (no --kubeconfig)"
+            )
+            raise ApiError(0, f"cannot use {source}: {error}") from None
+        self._settings.connection_pool_maxsize = _CONNECTIONS
+        self._http = client.ApiClient(self._settings).rest_client.pool_manager
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        query: Mapping[str, object] | None = None,
+        timeout_s: float = _TIMEOUT_S,
+    ) -> Json:
+        response = self._send(method, path, body, query or {}, min(timeout_s, _TIMEOUT_S), watch=False)
+        return _parse(response.data)
+
+    def items(self, path: str, query: Mapping[str, object] | None = None) -> Iterator[Json]:
+        paging: dict[str, object] = {"limit": _PAGE_SIZE}
+        while True:
+            page = self.request("GET", path, query={**(query or {}), **paging})
+            yield from page.get("items") or []
+            paging["continue"] = page["metadata"].get("continue")
+            if not paging["continue"]:
+                return
+
+    def watch(self, path: str, query: Mapping[str, object]) -> Iterator[Json]:
+        """Events with metadata alone. The watch is open when this returns; a silent one ends in an error."""
+        seconds = random.randint(120, 180)
+        query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": seconds}
+        return _events(self._send("GET", path, None, query, seconds + _TIMEOUT_S, watch=True))
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        body: Json | None,
+        query: Mapping[str, object],
+        timeout_s: float,
+        watch: bool,
+    ) -> Any:
+        headers = {
+            "Accept": _METADATA_ONLY if watch else "application/json",
+            "Content-Type": "application/json",
+            "User-Agent": f"gpu-dra/{__version__}",
+        }
+        try:
+            # Asked for each time: the client reads a rotated token here.
+            headers |= {s["key"]: s["value"] for s in self._settings.auth_settings().values() if s["value"]}
+            response = self._http.urlopen(
+                method,
+                f"{self._settings.host}{path}?{urlencode(query)}",
+                body=None if body is None else json.dumps(body).encode(),
+                headers=headers,
+                timeout=urllib3.Timeout(connect=min(timeout_s, _TIMEOUT_S), read=timeout_s),
+                retries=False,
+                redirect=False,
+                preload_content=not watch,
+            )
+            if response.status >= 300:
+                raise ApiError(response.status, _message(response.data))
+        except (urllib3.exceptions.HTTPError, config.ConfigException, OSError) as error:
+            raise ApiError(0, f"no answer from the API server: {error}") from None
+        return response
+
+
+def _events(response: Any) -> Iterator[Json]:
+    try:
+        for line in response:
+            event = _parse(line)
+            if event["type"] == "ERROR":
+                raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
+            yield event
+    except (urllib3.exceptions.HTTPError, OSError) as error:
+        raise ApiError(0, f"the watch broke: {error}") from None
+    finally:
+        response.close()
+
+
+def _parse(data: bytes) -> Json:
+    try:
+        parsed = json.loads(data)
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise ApiError(0, f"the answer is no JSON object: {data[:200]!r}")
+    return parsed
+
+
+def _message(data: bytes) -> str:
+    try:
+        return str(_parse(data).get("message"))[:1000]
+    except ApiError:
+        return repr(data[:200])

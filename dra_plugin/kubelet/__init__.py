@@ -1,0 +1,1 @@
+"""The kubelet: registration and the DRA service, over gRPC."""

@@ -1,0 +1,99 @@
+"""The two sockets through which the kubelet finds and calls the plugin."""
+
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import Message
+
+from dra_plugin.kubelet.dra_service import DraService, Driver
+from dra_plugin.kubelet.wire import dra_pb2, registration_pb2
+from dra_plugin.model.names import DRIVER
+
+log = logging.getLogger(__name__)
+
+_MAX_SOCKET_PATH = 107
+# More than a node has pods, since a call may wait for another; threads are made only when needed.
+_DRA_THREADS = 256
+
+
+class SocketError(Exception):
+    pass
+
+
+def plugin_dir(kubelet_root: Path) -> Path:
+    return kubelet_root / "plugins" / DRIVER
+
+
+class KubeletPlugin:
+    """One per node: a server that stops removes its socket, even if another has bound it since."""
+
+    def __init__(self, kubelet_root: Path, driver: Driver) -> None:
+        self.registered = False
+        self._driver = driver
+        self._dra_socket = plugin_dir(kubelet_root) / "dra.sock"
+        self._registration_socket = kubelet_root / "plugins_registry" / f"{DRIVER}-reg.sock"
+        self._servers: list[grpc.Server] = []
+
+    def start(self) -> None:
+        if not self._registration_socket.parent.is_dir():
+            raise SocketError(f"{self._registration_socket.parent} does not exist; is --kubelet-root right?")
+        dra = dra_pb2.DESCRIPTOR.services_by_name["DRAPlugin"]
+        registration = registration_pb2.DESCRIPTOR.services_by_name["Registration"]
+        self._servers.append(_serve(self._dra_socket, dra, DraService(self._driver), _DRA_THREADS))
+        # Second, and with threads of its own: the kubelet calls at once, and waits for 1 s only.
+        self._servers.append(_serve(self._registration_socket, registration, self, 2))
+
+    def stop(self, grace_s: float) -> None:
+        """Take no new calls, and let the running ones finish."""
+        for server in reversed(self._servers):
+            server.stop(grace_s).wait()
+
+    def missing_sockets(self) -> list[Path]:
+        return [path for path in (self._dra_socket, self._registration_socket) if not path.is_socket()]
+
+    def GetInfo(self, _request: object, _context: object) -> registration_pb2.PluginInfo:
+        return registration_pb2.PluginInfo(
+            type="DRAPlugin", name=DRIVER, endpoint=str(self._dra_socket), supported_versions=["v1.DRAPlugin"]
+        )
+
+    def NotifyRegistrationStatus(
+        self, status: registration_pb2.RegistrationStatus, _context: object
+    ) -> registration_pb2.RegistrationStatusResponse:
+        self.registered = status.plugin_registered
+        if status.plugin_registered:
+            log.info("Registered with the kubelet")
+        else:
+            log.error("The kubelet refused the registration: %s", status.error)
+        return registration_pb2.RegistrationStatusResponse()
+
+
+def _serve(path: Path, service: ServiceDescriptor, implementation: object, threads: int) -> grpc.Server:
+    if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+        raise SocketError(
+            f"the socket path {path} is over {_MAX_SOCKET_PATH} bytes; use a shorter --kubelet-root"
+        )
+    handlers: dict[str, grpc.RpcMethodHandler[Message, Message]] = {
+        method.name: grpc.unary_unary_rpc_method_handler(
+            getattr(implementation, method.name),
+            message_factory.GetMessageClass(method.input_type).FromString,
+            message_factory.GetMessageClass(method.output_type).SerializeToString,
+        )
+        for method in service.methods
+    }
+    server = grpc.server(
+        ThreadPoolExecutor(threads, thread_name_prefix=service.name),
+        [grpc.method_handlers_generic_handler(service.full_name, handlers)],
+    )
+    path.unlink(missing_ok=True)
+    try:
+        server.add_insecure_port(f"unix:{path}")
+    except RuntimeError:
+        raise SocketError(f"cannot listen on {path}") from None
+    path.chmod(0o600)
+    server.start()
+    return server

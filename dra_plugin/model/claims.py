@@ -1,0 +1,133 @@
+"""Reads from a ResourceClaim what it holds on this node."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dra_plugin.model.config import Config, MigDeviceConfig, check_supported, parse_config
+from dra_plugin.model.names import DRIVER, card_address, card_name
+from dra_plugin.model.refusal import Reason, Refusal, quoted
+
+Json = dict[str, Any]
+
+_UID = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,63}")
+_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
+
+
+@dataclass(frozen=True)
+class ClaimRef:
+    namespace: str
+    name: str
+    uid: str
+
+    def check(self) -> None:
+        """These end up in file names, URLs and logs."""
+        if not (_UID.fullmatch(self.uid) and _NAME.fullmatch(self.namespace) and _NAME.fullmatch(self.name)):
+            parts = ", ".join(map(quoted, (self.namespace, self.name, self.uid)))
+            raise Refusal(Reason.CLAIM_GONE, f"no claim can have the namespace, name and UID {parts}")
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name} ({self.uid})"
+
+
+@dataclass(frozen=True)
+class Holding:
+    """One allocation result. Stored in claim records, so a new field needs a default."""
+
+    request: str
+    device: str
+    card: str
+    admin: bool = False  # observes: holds nothing and changes nothing
+    keep: bool = False  # offered as part of a fixed layout, so its partition outlives the claim
+
+    @property
+    def is_partition(self) -> bool:
+        return self.device != card_name(self.card)
+
+    @property
+    def kind(self) -> str:
+        return "mig" if self.is_partition else "card"
+
+
+@dataclass(frozen=True)
+class PreparedDevice:
+    request: str
+    pool: str
+    device: str
+    cdi_id: str
+
+
+def holdings_of(ref: ClaimRef, claim: Json | None, pool: str, keep: bool = False) -> tuple[Holding, ...]:
+    if claim is None:
+        raise Refusal(Reason.CLAIM_GONE, f"claim {ref} no longer exists")
+    if claim["metadata"]["uid"] != ref.uid:
+        raise Refusal(Reason.CLAIM_GONE, f"claim {ref} was deleted, and another now has its name")
+    results = [result for result in _allocated(claim, "results") if result["driver"] == DRIVER]
+    if not results:
+        raise Refusal(Reason.CLAIM_GONE, f"claim {ref} has no device of {DRIVER} allocated")
+    return tuple(_holding(result, pool, keep) for result in results)
+
+
+def still_holds(ref: ClaimRef, claim: Json | None, pool: str, holdings: Sequence[Holding]) -> bool:
+    """Whether the API server still has any of these devices allocated to this very claim."""
+    if claim is None or claim["metadata"]["uid"] != ref.uid:
+        return False
+    allocated = {(r["driver"], r["pool"], r["device"]) for r in _allocated(claim, "results")}
+    return any((DRIVER, pool, holding.device) in allocated for holding in holdings)
+
+
+def configs_of(claim: Json, holdings: Sequence[Holding]) -> dict[Holding, Config]:
+    """The configuration of each holding that has one. Class entries come first; the last match wins whole."""
+    entries = [e for e in _allocated(claim, "config") if e.get("opaque", {}).get("driver") == DRIVER]
+    chosen: dict[Holding, Config] = {}
+    for entry in sorted(entries, key=lambda entry: entry.get("source") != "FromClass"):
+        named = entry.get("requests") or []
+        matched = [h for h in holdings if not h.admin and (not named or _is_named(h, named))]
+        if not matched:
+            continue
+        config = parse_config(entry["opaque"].get("parameters"))
+        fitting = [h for h in matched if h.is_partition == isinstance(config, MigDeviceConfig)]
+        # An entry for every request may be meant for one kind of device in a mixed claim.
+        if not fitting or (named and fitting != matched):
+            raise _wrong_kind(config, next(h for h in matched if h not in fitting))
+        chosen.update(dict.fromkeys(fitting, config))
+    return chosen
+
+
+def check_configs(claim: Json, holdings: Sequence[Holding]) -> None:
+    for config in configs_of(claim, holdings).values():
+        check_supported(config)
+
+
+def _allocated(claim: Json, part: str) -> list[Json]:
+    allocation = (claim.get("status") or {}).get("allocation") or {}
+    return (allocation.get("devices") or {}).get(part) or []
+
+
+def _holding(result: Mapping[str, Any], pool: str, keep: bool) -> Holding:
+    device = result["device"]
+    if result["pool"] != pool:
+        where = quoted(result["pool"])
+        raise Refusal(
+            Reason.UNKNOWN_DEVICE, f"device {quoted(device)} is in pool {where}; this node is {pool}"
+        )
+    address = card_address(device)
+    if address is None:
+        raise Refusal(Reason.UNKNOWN_DEVICE, f"this node has no device {quoted(device)}")
+    return Holding(result["request"], device, address, admin=bool(result.get("adminAccess")), keep=keep)
+
+
+def _is_named(holding: Holding, requests: Sequence[str]) -> bool:
+    return holding.request in requests or holding.request.partition("/")[0] in requests
+
+
+def _wrong_kind(config: Config, holding: Holding) -> Refusal:
+    what, remedy = (
+        ("a MIG partition", "MigDeviceConfig") if holding.is_partition else ("a whole card", "GpuConfig")
+    )
+    return Refusal(
+        Reason.INVALID_CONFIG,
+        f"parameters.kind: {type(config).__name__} does not apply to request {quoted(holding.request)}, "
+        f"which got {what}; use {remedy}",
+    )

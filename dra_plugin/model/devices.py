@@ -1,0 +1,68 @@
+"""Writes offers as the devices and counter sets of a ResourceSlice."""
+
+from collections.abc import Mapping
+
+from dra_plugin.model.claims import Json
+from dra_plugin.model.names import MEMORY, card_name, device_name
+from dra_plugin.model.offers import Offer
+from dra_plugin.model.quantity import format_mib
+from partition.cards import Card, Placement
+
+_MAX_ATTRIBUTE_BYTES = 64
+
+
+def device(card: Card, offer: Offer) -> Json:
+    return {
+        "name": device_name(card, offer.placement),
+        "attributes": _attributes(card, offer.placement),
+        "capacity": {MEMORY: {"value": format_mib(offer.placement.memory_mib)}},
+    }
+
+
+def counted_device(card: Card, offer: Offer) -> Json:
+    uses = offer.placement.uses
+    if offer.blocked:
+        uses = {name: card.budget[name] + 1 for name in uses}
+    consumes = [{"counterSet": card_name(card.address), "counters": counters(uses)}]
+    return device(card, offer) | {"consumesCounters": consumes}
+
+
+def counter_set(card: Card) -> Json:
+    return {"name": card_name(card.address), "counters": counters(card.budget)}
+
+
+def counters(amounts: Mapping[str, int]) -> Json:
+    return {name: {"value": str(amount)} for name, amount in amounts.items()}
+
+
+def _attributes(card: Card, placement: Placement) -> Json:
+    values = {
+        "vendor": card.vendor,
+        "computeAPI": card.compute_api,
+        "deviceType": "partition" if placement.is_partition else "physical",
+        "productName": card.product_name,
+        "architecture": card.architecture,
+        "driverVersion": card.driver_version,  # no semver: 535.104.05 has a leading zero
+        "gpuUUID": card.uuid,
+        "pciAddress": card.address,
+        "bareMetal": card.bare_metal,
+        "virtual": card.virtual,
+        "mpsSupported": card.mps_supported,
+        "platform": "native",
+        "videoEncode": placement.video_encode,
+        "partitionTechnology": card.partition_technology if placement.is_partition else None,
+        "partitionProfile": placement.profile,
+        "resource.kubernetes.io/pcieRoot": card.pci.pcie_root,
+        "resource.kubernetes.io/pciBusID": card.address,
+        "resource.kubernetes.io/numaNode": card.pci.numa_node,
+    }
+    attributes = {name: _typed(value) for name, value in values.items() if value is not None}
+    return attributes | {"computeCapability": {"version": "{}.{}.0".format(*card.compute_capability)}}
+
+
+def _typed(value: object) -> Json:
+    if isinstance(value, bool):
+        return {"bool": value}
+    if isinstance(value, int):
+        return {"int": value}
+    return {"string": str(value).encode()[:_MAX_ATTRIBUTE_BYTES].decode(errors="ignore")}

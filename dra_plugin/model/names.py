@@ -1,0 +1,43 @@
+"""The names that users write in manifests. They follow the PCI address, so a reboot changes none."""
+
+import functools
+import re
+
+from partition.cards import Card, Placement
+
+DRIVER = "gpu.deckhouse.io"
+MEMORY = f"{DRIVER}/memory"
+
+_DEVICE = re.compile(r"gpu-([0-9a-f]{4,8})-([0-9a-f]{2})-([0-9a-f]{2})-([0-7])(-[a-z0-9-]+)?")
+_SUFFIXES = {"+me": "-me", "-me": "-nome", "+me.all": "-meall"}
+
+
+def card_name(address: str) -> str:
+    return "gpu-" + re.sub(r"[:.]", "-", address)
+
+
+def device_name(card: Card, placement: Placement) -> str:
+    return _device_name(card.address, card.partition_technology, placement.profile, placement.start)
+
+
+def card_address(device: str) -> str | None:
+    """The PCI address in a device name, or None if it is no name of ours."""
+    match = _DEVICE.fullmatch(device)
+    return "{}:{}:{}.{}".format(*match.groups()) if match else None
+
+
+def placement_named(card: Card, device: str) -> Placement | None:
+    return next((p for p in (card.whole, *card.partitions) if device_name(card, p) == device), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _device_name(address: str, technology: str | None, profile: str | None, start: int) -> str:
+    if profile is None or technology is None:
+        return card_name(address)
+    size, *suffixes = re.split(r"(?=[+-])", profile.lower())
+    words = [_plain(size), *(_SUFFIXES.get(suffix) or f"-{_plain(suffix)}" for suffix in suffixes)]
+    return f"{card_name(address)}-{technology.lower()}-{''.join(words)}-{start}"
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", text)

@@ -1,0 +1,42 @@
+"""Lays a node's offers out in slices, within the API server's limits."""
+
+import math
+from collections.abc import Sequence
+
+from dra_plugin.model.claims import Json
+from dra_plugin.model.devices import counted_device, counter_set, device
+from dra_plugin.model.names import card_name
+from dra_plugin.model.offers import CardOffers
+from dra_plugin.model.slices_1_34 import combined_slice
+from dra_plugin.model.terms import Layout
+
+_MAX_DEVICES = 128
+_MAX_COUNTED_DEVICES = 64
+_MAX_COUNTER_SETS = 8
+
+
+def slice_contents(cards: Sequence[CardOffers], layout: Layout) -> dict[str, Json]:
+    """The devices and counters of each slice, by a key that stays the same while the cards do."""
+    cards = [offered for offered in cards if offered.offers]
+    if layout is Layout.PLAIN:
+        # As few slices as possible: the 1.34 scheduler panics on a request for more devices than
+        # a slice has entries, and without counters there can be no pads.
+        devices = [device(offered.card, offer) for offered in cards for offer in offered.offers]
+        return _spread("devices", "devices", devices, _MAX_DEVICES)
+    if layout is Layout.COMBINED:
+        return {card_name(offered.card.address): combined_slice(offered) for offered in cards}
+    counter_sets = [counter_set(offered.card) for offered in cards]
+    contents = _spread("counters", "sharedCounters", counter_sets, _MAX_COUNTER_SETS)
+    for offered in cards:
+        devices = [counted_device(offered.card, offer) for offer in offered.offers]
+        contents |= _spread(card_name(offered.card.address), "devices", devices, _MAX_COUNTED_DEVICES)
+    return contents
+
+
+def _spread(key: str, field: str, items: list[Json], limit: int) -> dict[str, Json]:
+    """Evenly, so that no slice is left short. From 1.36 slices are searched in the order of their names."""
+    count = math.ceil(len(items) / limit)
+    return {
+        f"{key}-{n}": {field: items[n * len(items) // count : (n + 1) * len(items) // count]}
+        for n in range(count)
+    }

@@ -1,0 +1,36 @@
+"""All that is special to Kubernetes 1.34. Delete it with support for that release.
+
+Its API server wants a counter set in the slice of the devices that use it. Its scheduler, with
+DRAConsumableCapacity on, checks the k-th device of a request against entry k of the slice: it passes
+over a good device if that entry is too small, and panics if there is no such entry. So every slice
+starts with as many pads as a claim can have devices. A pad has room for any request, and overdraws
+its own counter, so that nobody can have it.
+"""
+
+from dra_plugin.model.claims import Json
+from dra_plugin.model.devices import counted_device, counter_set, counters
+from dra_plugin.model.names import MEMORY, card_name
+from dra_plugin.model.offers import CardOffers
+
+_MAX_DEVICES_IN_CLAIM = 32
+
+
+def combined_slice(offered: CardOffers) -> Json:
+    card = offered.card
+    pads = "pad" + card_name(card.address).removeprefix("gpu")
+    return {
+        "sharedCounters": [counter_set(card), {"name": pads, "counters": counters({"pad": 1})}],
+        "devices": [
+            *(_pad(f"{pads}-{number}", pads) for number in range(_MAX_DEVICES_IN_CLAIM)),
+            *(counted_device(card, offer) for offer in offered.offers),
+        ],
+    }
+
+
+def _pad(name: str, counter_set_name: str) -> Json:
+    return {
+        "name": name,
+        "attributes": {key: {"string": "none"} for key in ("vendor", "computeAPI", "deviceType")},
+        "capacity": {MEMORY: {"value": "1Pi"}, "sharePercent": {"value": "100"}},
+        "consumesCounters": [{"counterSet": counter_set_name, "counters": counters({"pad": 2})}],
+    }

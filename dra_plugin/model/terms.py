@@ -1,0 +1,72 @@
+"""What may be offered: the operator's policy, and what the cluster can keep apart."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from dra_plugin.model.names import DRIVER
+from dra_plugin.model.refusal import quoted
+
+KINDS = ("card", "mig")
+OFFERS_LABEL = f"{DRIVER}/offers"
+PIN_LABEL = f"{DRIVER}/pin-layout"
+
+
+class Layout(Enum):
+    """The slices that the API server takes."""
+
+    PLAIN = "plain"  # no counters: DRAPartitionableDevices is off
+    COMBINED = "combined"  # 1.34: counters in the slice of the devices that use them
+    SPLIT = "split"  # 1.35 and later: counters in slices of their own
+
+
+@dataclass(frozen=True)
+class Policy:
+    kinds: frozenset[str] = frozenset(KINDS)
+    pinned: bool = False
+
+    def with_labels(self, labels: Mapping[str, str]) -> tuple["Policy", list[str]]:
+        """The policy for a node with these labels, and what is wrong with them."""
+        policy, problems = self, []
+        if OFFERS_LABEL in labels:
+            try:
+                policy = replace(policy, kinds=parse_kinds(labels[OFFERS_LABEL]))
+            except ValueError as error:
+                problems.append(f"The node label {OFFERS_LABEL} is ignored: {error}")
+        if PIN_LABEL in labels:
+            try:
+                policy = replace(policy, pinned=parse_switch(labels[PIN_LABEL]))
+            except ValueError as error:
+                # Pinning by mistake can be undone; destroying a layout by mistake cannot.
+                policy = replace(policy, pinned=True)
+                problems.append(f"The node label {PIN_LABEL} is taken as true: {error}")
+        return policy, problems
+
+
+@dataclass(frozen=True)
+class Terms:
+    policy: Policy
+    layout: Layout
+
+    @property
+    def static(self) -> bool:
+        """Whether only partitions that already exist are offered."""
+        return self.policy.pinned or self.layout is Layout.PLAIN
+
+
+def parse_kinds(text: str) -> frozenset[str]:
+    """A label value cannot hold a comma, so a dot or an underscore separates too."""
+    words = {word for word in re.split(r"[\s,._]+", text.lower()) if word}
+    if words == {"all"}:
+        return frozenset(KINDS)
+    if not words or not words <= set(KINDS):
+        raise ValueError(f"{quoted(text)} is neither all nor a list of {', '.join(KINDS)}")
+    return frozenset(words)
+
+
+def parse_switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f"{quoted(text)} is neither true nor false")
+    return word in ("true", "yes", "on", "1")

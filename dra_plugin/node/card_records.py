@@ -1,0 +1,33 @@
+"""What is remembered about each card. The baseline is kept here, not per claim: a second claim would
+take the first one's changes for the original state."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from dra_plugin.node.records import CardRecord, Store
+from partition.cards import Card
+
+
+class CardRecords:
+    """A record is changed only under its card's lock."""
+
+    def __init__(self, folder: Path, boot_id: str) -> None:
+        self._store = Store(folder, CardRecord)
+        self._boot_id = boot_id
+        records, unreadable = self._store.load()
+        self._records = {record.address: record for record in records}
+        for address in unreadable:  # only the baseline is lost: the card stays in the mode that it is in
+            self._store.keep_copy(address)
+            self._store.delete(address)
+
+    def get(self, card: Card) -> CardRecord:
+        record = self._records.get(card.address)
+        if record is None or record.uuid != card.uuid:  # another card has been put in that slot
+            return CardRecord(card.address, card.uuid, self._boot_id)
+        if record.boot_id != self._boot_id:
+            return replace(record, boot_id=self._boot_id, mode_fixed=False)
+        return record
+
+    def put(self, record: CardRecord) -> None:
+        self._store.save(record)
+        self._records[record.address] = record

@@ -1,0 +1,21 @@
+"""What the node needs to know from the cluster."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from dra_plugin.model.claims import ClaimRef, Json
+from dra_plugin.model.terms import Terms
+from dra_plugin.threads import Deadline
+
+
+class Cluster(Protocol):
+    """Each method asks the API server, and raises a `Refusal` if it has no answer by the deadline."""
+
+    def claim(self, ref: ClaimRef, deadline: Deadline) -> Json | None:
+        """The claim that has this name now, whatever its UID. Never from a cache, which can lag."""
+
+    def claims_with(self, uids: Collection[str], deadline: Deadline) -> list[Json]:
+        """The claims with these UIDs. It lists every claim, so it is for recovery alone."""
+
+    def terms(self, deadline: Deadline) -> Terms:
+        """The terms as last learnt."""

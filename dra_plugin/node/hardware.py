@@ -1,0 +1,102 @@
+"""Makes one card match the records. Prepare, a repeated prepare, release and recovery all come here."""
+
+import logging
+import time
+from dataclasses import replace
+
+from dra_plugin.model.names import placement_named
+from dra_plugin.model.refusal import Reason, Refusal
+from dra_plugin.node.card_records import CardRecords
+from dra_plugin.node.inventory import Inventory, Slot
+from dra_plugin.node.ledger import Ledger
+from dra_plugin.threads import Deadline
+from partition.cards import Card, Placement
+from partition.converge import Goal, Outcome, converge, is_in_mode
+from partition.errors import Busy, HardwareError, Interrupted, InUse, ModeFixed
+from partition.host import Host
+
+log = logging.getLogger(__name__)
+
+# A failed prepare costs the pod a minute, so what usually passes is tried again after these pauses.
+_PAUSES_S = (0.05, 0.25, 1.0)
+
+
+class Hardware:
+    """The caller holds the card's lock."""
+
+    def __init__(self, host: Host, inventory: Inventory, ledger: Ledger, records: CardRecords) -> None:
+        self.boot_id = host.boot_id()
+        self._host = host
+        self._inventory = inventory
+        self._ledger = ledger
+        self._records = records
+
+    def goal(self, card: Card, pinned: bool) -> Goal:
+        wanted: set[Placement] = set()
+        unwanted: set[Placement] = set()
+        held = False
+        for record in self._ledger.records():
+            for holding in record.holdings:
+                if holding.card != card.address or holding.admin:
+                    continue
+                held |= not record.leaving
+                placement = placement_named(card, holding.device)
+                # What stands on a placement after a reboot is not ours until the kubelet prepares again.
+                if placement is None or record.boot_id != self.boot_id:
+                    continue
+                if not record.leaving:
+                    wanted.add(placement)
+                elif placement.is_partition and not holding.keep:
+                    unwanted.add(placement)
+        baseline = self._records.get(card).baseline_partitioned
+        return Goal(wanted, unwanted, pinned, None if held else baseline)
+
+    def converge(
+        self, slot: Slot, card: Card, mine: set[Placement], pinned: bool, deadline: Deadline
+    ) -> Outcome:
+        """Converge from the fresh reading `card`. Only trouble with `mine` is worth waiting for."""
+        outcome = self._converge_once(slot, card, pinned)
+        for pause in _PAUSES_S:
+            passing = any(isinstance(outcome.failures.get(p), InUse | Interrupted) for p in mine)
+            if not passing or pause >= deadline.left:
+                break
+            time.sleep(pause)
+            outcome = self._converge_once(slot, self._inventory.read(slot), pinned)
+        return outcome
+
+    def owes_restore(self, card: Card) -> bool:
+        return self.goal(card, pinned=False).restore_mode is not None
+
+    def refusal(self, error: HardwareError) -> Refusal:
+        """The error as a tenant may see it. Who is in the way goes to the node's log alone."""
+        if not isinstance(error, Busy):
+            return Refusal(Reason.DEVICE_FAILED, str(error))
+        if not error.pids:
+            return Refusal(Reason.DEVICE_BUSY, f"{error}; the kubelet will try again")
+        holders = ", ".join(f"{self._host.process_name(pid)!r} (pid {pid})" for pid in error.pids[:8])
+        log.warning("Left alone, because %s: %s", error, holders)
+        return Refusal(Reason.DEVICE_BUSY, f"{error}; it is left alone, and the node's log names the process")
+
+    def _converge_once(self, slot: Slot, card: Card, pinned: bool) -> Outcome:
+        goal = self.goal(card, pinned)
+        record = self._records.get(card)
+        changes_mode = not pinned and any(p.is_partition != card.partitioned for p in goal.wanted)
+        if changes_mode and record.baseline_partitioned is None:
+            record = replace(record, baseline_partitioned=card.partitioned)
+            self._records.put(record)
+
+        outcome = converge(slot.vendor, card, goal)
+
+        if outcome.restore_failure:
+            log.warning(
+                "Card %s is not back in its earlier mode yet: %s", card.address, outcome.restore_failure
+            )
+        updated = record
+        if any(isinstance(e, ModeFixed) for e in (*outcome.failures.values(), outcome.restore_failure)):
+            updated = replace(updated, mode_fixed=True)
+        if goal.restore_mode is not None and is_in_mode(outcome.card, goal.restore_mode):
+            updated = replace(updated, baseline_partitioned=None)
+        if updated != record:
+            self._records.put(updated)
+        outcome.card = self._inventory.note(slot, outcome.card)
+        return outcome

@@ -1,0 +1,117 @@
+"""What the node remembers across a crash or a reboot: one small JSON file per claim and per card.
+
+Every later release must open these. A new field has a default, and an unknown one is ignored;
+a change of meaning needs a new version. There is no checksum, since adding a field would break it.
+"""
+
+import json
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from dra_plugin.model.claims import ClaimRef, Holding
+from dra_plugin.model.refusal import quoted
+from dra_plugin.node.files import TEMPORARY, sync_folder, write_atomically
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+_MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class ClaimRecord:
+    """What a claim wants, written before any card is touched. It says nothing of what was done."""
+
+    uid: str
+    namespace: str
+    name: str
+    holdings: tuple[Holding, ...]
+    boot_id: str = ""  # no partition and no container outlives the boot that prepared it
+    leaving: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.uid
+
+    @property
+    def ref(self) -> ClaimRef:
+        return ClaimRef(self.namespace, self.name, self.uid)
+
+    @property
+    def cards(self) -> list[str]:
+        return sorted({holding.card for holding in self.holdings})
+
+
+@dataclass(frozen=True)
+class CardRecord:
+    address: str
+    uuid: str
+    boot_id: str = ""
+    baseline_partitioned: bool | None = None  # the mode before our first change, until it is restored
+    mode_fixed: bool = False  # a change of mode was seen to need a reset, in this boot
+
+    @property
+    def key(self) -> str:
+        return self.address
+
+
+R = TypeVar("R", ClaimRecord, CardRecord)
+
+
+class Store(Generic[R]):
+    def __init__(self, folder: Path, kind: type[R]) -> None:
+        self._folder = folder
+        self._format: TypeAdapter[R] = TypeAdapter(kind)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def load(self) -> tuple[list[R], list[str]]:
+        """The records, and the keys of those that cannot be read."""
+        for leftover in self._folder.glob(f"*{TEMPORARY}"):
+            leftover.unlink()
+        records, unreadable = [], []
+        for path in sorted(self._folder.glob("*.json")):
+            try:
+                records.append(self._read(path))
+            except (OSError, ValueError, RecursionError) as error:
+                log.error("The record %s cannot be read: %s", path, error)
+                unreadable.append(path.stem)
+        return records, unreadable
+
+    def save(self, record: R) -> None:
+        content = {"version": VERSION} | self._format.dump_python(record, mode="json")
+        write_atomically(self._path(record.key), json.dumps(content).encode(), 0o600, durable=True)
+
+    def delete(self, key: str) -> None:
+        self._path(key).unlink(missing_ok=True)
+        sync_folder(self._folder)
+
+    def keep_copy(self, key: str) -> None:
+        """Keep an unreadable record for the operator, before it is replaced or deleted."""
+        path = self._path(key)
+        copy = path.with_suffix(f".unreadable-{time.time_ns()}")
+        copy.hardlink_to(path)
+        log.warning("The unreadable record is kept as %s", copy)
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{key}.json"
+
+    def _read(self, path: Path) -> R:
+        if path.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it is larger than {_MAX_BYTES} bytes")
+        content = json.loads(path.read_bytes())
+        version = content.get("version") if isinstance(content, dict) else None
+        if version != VERSION:
+            raise ValueError(f"its format version is {quoted(version)}, and this release reads {VERSION}")
+        try:
+            record = self._format.validate_python(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        if record.key != path.stem:
+            raise ValueError(f"it is the record of {quoted(record.key)}")
+        return record

@@ -1,0 +1,31 @@
+"""Rebuilds unreadable claim records. Until then any card might be held, so none is handed out."""
+
+import logging
+
+from dra_plugin.model.claims import ClaimRef, holdings_of
+from dra_plugin.model.refusal import Refusal
+from dra_plugin.node.parts import Parts
+from dra_plugin.node.records import ClaimRecord
+from dra_plugin.threads import Deadline
+
+log = logging.getLogger(__name__)
+
+
+def rebuild_unreadable(parts: Parts, deadline: Deadline) -> None:
+    """The file's name gives the UID, and the claim its devices. What a vanished claim left on a card
+    counts as foreign from here on: left alone while busy, replaced when idle and in the way."""
+    uids = list(parts.ledger.unreadable)
+    claims = {claim["metadata"]["uid"]: claim for claim in parts.cluster.claims_with(uids, deadline)}
+    keep = parts.cluster.terms(deadline).static
+    for uid in uids:
+        metadata = claims.get(uid, {}).get("metadata", {})
+        ref = ClaimRef(metadata.get("namespace", ""), metadata.get("name", ""), uid)
+        try:
+            holdings = holdings_of(ref, claims.get(uid), parts.pool, keep)
+        except Refusal:
+            log.warning("The unreadable record %s belongs to no claim allocated here; it is dropped", uid)
+            parts.ledger.replace_unreadable(uid, None)
+        else:
+            log.warning("The record of claim %s is rebuilt from the API server", ref)
+            record = ClaimRecord(uid, ref.namespace, ref.name, holdings, parts.hardware.boot_id)
+            parts.ledger.replace_unreadable(uid, record)

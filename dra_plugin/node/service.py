@@ -1,0 +1,178 @@
+"""The node as the kubelet and the publisher see it."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from prometheus_client import Histogram
+
+from dra_plugin import metrics
+from dra_plugin.model.claims import ClaimRef, Holding, PreparedDevice, check_configs, holdings_of
+from dra_plugin.model.offers import CardOffers, offers_of
+from dra_plugin.model.refusal import Reason, Refusal
+from dra_plugin.model.terms import Terms
+from dra_plugin.node.card_records import CardRecords
+from dra_plugin.node.cdi import Specs, cdi_id
+from dra_plugin.node.cluster import Cluster
+from dra_plugin.node.hardware import Hardware
+from dra_plugin.node.housekeeping import Housekeeping
+from dra_plugin.node.inventory import Inventory
+from dra_plugin.node.ledger import Ledger
+from dra_plugin.node.locks import Locks
+from dra_plugin.node.parts import Parts
+from dra_plugin.node.prepare import prepare
+from dra_plugin.node.records import ClaimRecord
+from dra_plugin.node.recovery import rebuild_unreadable
+from dra_plugin.node.release import release
+from dra_plugin.threads import Deadline, Loops
+from partition.discovery import Bus
+from partition.errors import HardwareError
+from partition.host import Host
+from partition.vendor import Vendor
+
+log = logging.getLogger(__name__)
+
+_POLLS_PER_HOUSEKEEPING = 3
+_RECOVERY_ATTEMPT_S = 60.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    pool: str
+    state_dir: Path
+    cdi_dir: Path
+    poll_interval_s: float
+    release_grace_s: float
+
+
+class Node:
+    def __init__(
+        self,
+        settings: Settings,
+        host: Host,
+        vendors: Sequence[Vendor],
+        cluster: Cluster,
+        changed: Callable[[], None],
+    ) -> None:
+        """`changed` is called, from any thread, whenever the offers may have changed."""
+        self._settings = settings
+        self._changed = changed
+        self._recovered = threading.Event()
+        ledger = Ledger(settings.state_dir / "claims", changed)
+        cards = CardRecords(settings.state_dir / "cards", host.boot_id())
+        inventory = Inventory(Bus(host), vendors, cards, changed)
+        hardware = Hardware(host, inventory, ledger, cards)
+        specs = Specs(settings.cdi_dir)
+        self._parts = Parts(settings.pool, cluster, inventory, ledger, hardware, specs, Locks("claim"))
+
+    def start(self, loops: Loops) -> None:
+        """Returns at once. Nothing on a card is destroyed that was not already being released."""
+        self._parts.inventory.start(loops, self._settings.poll_interval_s)
+        loops.start("housekeeping", lambda: self._keep_house(loops))
+
+    def offers(self, terms: Terms) -> list[CardOffers] | None:
+        """None while too little is known: publishing then would take offers away for no reason."""
+        slots = self._parts.inventory.slots()
+        if not self._recovered.is_set() or not all(slot.tried.is_set() for slot in slots):
+            return None
+        entries = self._parts.ledger.entries()
+        return [offers_of(card, not s.problem, entries, terms) for s in slots if (card := s.card)]
+
+    def summary(self) -> str:
+        slots = self._parts.inventory.slots()
+        lines = (
+            f"{s.pci.address}: {s.problem or (s.card and s.card.product_name) or 'not read yet'}"
+            for s in slots
+        )
+        return "\n".join(lines) or "no GPU on this node"
+
+    def prepare(self, ref: ClaimRef, deadline: Deadline) -> list[PreparedDevice]:
+        parts = self._parts
+        with self._call("prepare", metrics.PREPARE_SECONDS, ref, deadline) as holdings:
+            claim = parts.cluster.claim(ref, deadline)
+            terms = parts.cluster.terms(deadline)
+            holdings.extend(holdings_of(ref, claim, parts.pool, keep=terms.static))
+            check_configs(claim or {}, holdings)
+            wanted = ClaimRecord(ref.uid, ref.namespace, ref.name, tuple(holdings), parts.hardware.boot_id)
+            record = prepare(parts, wanted, terms.policy.pinned, deadline)
+        log.info("Prepared claim %s: %s", ref, ", ".join(holding.device for holding in holdings))
+        return [
+            # The kubelet compares the request with a container's, which never names a subrequest.
+            PreparedDevice(
+                holding.request.partition("/")[0], parts.pool, holding.device, cdi_id(record, index)
+            )
+            for index, holding in enumerate(record.holdings)
+        ]
+
+    def unprepare(self, ref: ClaimRef, deadline: Deadline) -> None:
+        """Succeeds for a claim that was never prepared: the kubelet unprepares failed prepares too."""
+        parts = self._parts
+        with self._call("unprepare", metrics.UNPREPARE_SECONDS, ref, deadline) as holdings:
+            if record := parts.ledger.get(ref.uid):
+                holdings.extend(record.holdings)
+                pinned = parts.cluster.terms(deadline).policy.pinned
+                with parts.inventory.locks.hold(record.cards, deadline):
+                    release(parts, record, pinned, deadline)
+
+    @contextlib.contextmanager
+    def _call(
+        self, verb: str, histogram: Histogram, ref: ClaimRef, deadline: Deadline
+    ) -> Iterator[list[Holding]]:
+        """Holds the claim's lock, times the call, and turns every failure into a `Refusal`.
+
+        The caller adds the holdings to the list as soon as it knows them; they label the timing.
+        """
+        holdings: list[Holding] = []
+        started, result, subject = time.monotonic(), "error", "a claim"
+        try:
+            ref.check()
+            subject = f"claim {ref}"
+            if not self._recovered.wait(deadline.left):
+                raise Refusal(Reason.UNAVAILABLE, "an unreadable record is being rebuilt from the API server")
+            with self._parts.claim_locks.hold([ref.uid], deadline):
+                yield holdings
+            result = "success"
+        except Exception as error:
+            refusal = self._as_refusal(error)
+            metrics.REFUSALS.labels(refusal.reason).inc()
+            log.warning("Could not %s %s: %s", verb, subject, refusal)
+            raise refusal from None
+        finally:
+            kind = max((holding.kind for holding in holdings), default="none")  # mig, if it has any
+            histogram.labels(kind, result).observe(time.monotonic() - started)
+
+    def _as_refusal(self, error: Exception) -> Refusal:
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, HardwareError):
+            return self._parts.hardware.refusal(error)
+        if isinstance(error, OSError):
+            return Refusal(Reason.UNAVAILABLE, f"the node could not write its state: {error}")
+        log.error("Unexpected error", exc_info=error)
+        return Refusal(Reason.INTERNAL, f"{type(error).__name__} in the GPU plugin; the node's log has more")
+
+    def _keep_house(self, loops: Loops) -> None:
+        parts = self._parts
+        pause = self._settings.poll_interval_s * _POLLS_PER_HOUSEKEEPING
+        while parts.ledger.unreadable:
+            try:
+                rebuild_unreadable(parts, Deadline(_RECOVERY_ATTEMPT_S))
+            except (Refusal, OSError) as error:
+                log.error("No claim is served until the unreadable records are rebuilt: %s", error)
+                if loops.stopping.wait(pause):
+                    return
+        # Numbers from an earlier boot could open another card.
+        live = (r for r in parts.ledger.records() if r.boot_id == parts.hardware.boot_id and not r.leaving)
+        parts.specs.remove_all_but(record.uid for record in live)
+        self._recovered.set()
+        self._changed()
+        for slot in parts.inventory.slots():
+            slot.tried.wait(pause)
+        housekeeping = Housekeeping(parts, self._settings.release_grace_s)
+        while not loops.stopping.is_set():
+            housekeeping.run_once()
+            loops.stopping.wait(pause)
