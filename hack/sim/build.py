@@ -1,0 +1,90 @@
+"""Compiles the simulator's C parts once for each state of their sources."""
+
+import fcntl
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from hack.sim.errors import SimError
+
+SOURCES = Path(__file__).with_name("c")
+TRIPLET = f"{platform.machine()}-linux-gnu"
+NVML = "libnvidia-ml"
+# Library name (its path in the library directory, up to ".so") and SONAME; None: the versioned file name.
+STUBS = {
+    "libcuda": "libcuda.so.1",
+    "libnvidia-ptxjitcompiler": "libnvidia-ptxjitcompiler.so.1",
+    "libnvidia-nvvm": "libnvidia-nvvm.so.4",
+    "libnvidia-gpucomp": None,
+    "vdpau/libvdpau_nvidia": "libvdpau_nvidia.so.1",
+}
+# Installing a driver writes its version over this, padded with zero bytes.
+VERSION_MARK = "@DRIVER-VERSION@"
+
+_FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-O1", "-Wall", "-Wextra", "-Werror", "-s"]
+_SHARED = ["-shared", "-fPIC", "-Wl,-z,defs"]
+_CORE = ["state.c", "files.c", "procfs.c", "mig.c"]
+_NVML = ["session.c", "call.c", "nvml_device.c", "nvml_mig.c", "nvml_events.c"]
+
+
+def _compile(output: Path, *arguments: str) -> None:
+    try:
+        command = ["gcc", *_FLAGS, "-o", str(output), *arguments]
+        result = subprocess.run(command, cwd=SOURCES, capture_output=True, text=True, check=False)
+    except FileNotFoundError:
+        raise SimError("the simulator needs gcc and the C library's headers") from None
+    if result.returncode:
+        raise SimError(f"cannot compile {output.name}:\n{result.stderr}")
+
+
+def _compile_nvml_and_smi(out: Path) -> None:
+    link = ["-fvisibility=hidden", f"-Wl,-soname,{NVML}.so.1", "-pthread", "-ldl"]
+    _compile(out / NVML, *_SHARED, *_CORE, *_NVML, *link)
+    runpath = f"-Wl,--enable-new-dtags,-rpath,$ORIGIN/../lib/{TRIPLET}"
+    _compile(out / "nvidia-smi", "smi.c", "smi_mig.c", str(out / NVML), runpath)
+
+
+def _compile_all(out: Path) -> None:
+    (out / "vdpau").mkdir(parents=True)
+    with ThreadPoolExecutor() as pool:
+        jobs = [
+            pool.submit(_compile_nvml_and_smi, out),
+            pool.submit(_compile, out / "core.so", *_SHARED, "-Wl,-Bsymbolic", *_CORE),
+            pool.submit(_compile, out / "nvidia-modprobe", "-static", "modprobe.c", *_CORE),
+            pool.submit(_compile, out / "nvidia-cdi-hook", "-static", "hook.c", "json.c", "files.c"),
+        ]
+        for name, soname in STUBS.items():
+            flag = f"-Wl,-soname,{soname or f'{name}.so.{VERSION_MARK}'}"
+            jobs.append(pool.submit(_compile, out / name, *_SHARED, flag, "stub.c"))
+        for job in jobs:
+            job.result()
+
+
+@functools.cache
+def artefacts() -> Path:
+    """The directory of compiled programs and libraries."""
+    digest = hashlib.sha256(TRIPLET.encode())
+    for source in [Path(__file__), *sorted(SOURCES.iterdir())]:
+        digest.update(source.read_bytes())
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpu-dra"
+    cache = Path(os.environ.get("GPU_DRA_CACHE") or default).absolute() / "sim"
+    done = cache / digest.hexdigest()[:16]
+    if not done.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        with (cache / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not done.exists():
+                shutil.rmtree(cache / "draft", ignore_errors=True)
+                _compile_all(cache / "draft")
+                (cache / "draft").rename(done)
+    return done
+
+
+def hook_binary() -> Path:
+    """The static stand-in for nvidia-cdi-hook."""
+    return artefacts() / "nvidia-cdi-hook"

@@ -1,0 +1,104 @@
+/* The simulated hardware as it lies on disk: one file for the host and one for each card.
+ *
+ * A change is flock, read, edit a copy, one write. Each record fits in a page, so kill -9 cannot tear it,
+ * and the kernel drops the lock of a dead process. state.py mirrors these structures. */
+#pragma once
+#include <limits.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define STATE_DIR ".sim"
+#define FIXED_MOUNT "/.gpu-sim"
+#define NO_ID 0xffffffffu
+
+enum {
+    MAX_CARDS = 32,
+    MAX_RULES = 32,
+    MAX_PROFILES = 16,
+    MAX_INSTANCES = 8,
+    MAX_COMPUTES = 8,
+    MAX_PROCESSES = 64,
+    MAX_XIDS = 32,
+    GI_IDS = 15,
+    CONTROL_MINOR = 255,
+    AMPERE = 7,
+};
+enum { SLICES, COPY_ENGINES, DECODERS, ENCODERS, JPEG, OFA, RESOURCES };
+enum { RULE_FAIL = 1, RULE_DELAY, RULE_HOLD };
+
+struct rule {
+    char call[64];
+    uint32_t kind; /* 0: unused */
+    uint32_t slot; /* NO_ID: any card */
+    uint32_t value; /* error code, microseconds or the number of the hold */
+    uint32_t times;
+};
+
+struct host {
+    char driver[32]; /* empty: no module */
+    uint32_t generation; /* counts module loads */
+    uint32_t vm, cards, counter;
+    uint32_t nvidia_major, drm_major, caps_major, uvm_major;
+    uint32_t slot_at_index[MAX_CARDS];
+    struct rule rules[MAX_RULES];
+};
+
+struct profile {
+    char name[24];
+    uint32_t number; /* the argument of GetGpuInstanceProfileInfo, which is not the id */
+    uint32_t id, max_instances, memory_mib, sm_count, size;
+    uint32_t starts; /* one bit for each */
+    uint32_t needs[RESOURCES];
+};
+
+/* A compute instance. Its id is its position in the GPU instance's array. */
+struct compute {
+    uint32_t serial; /* 0: unused */
+    uint16_t profile_id, sm_count, start, slices;
+};
+
+struct instance {
+    uint32_t serial; /* 0: unused */
+    uint32_t id, profile, start;
+    struct compute computes[MAX_COMPUTES];
+};
+
+struct process {
+    uint32_t pid; /* 0: unused */
+    uint32_t gi, ci;
+};
+
+struct card {
+    char pci[16], uuid[48], name[64];
+    uint32_t slot; /* position on the bus; unlike index and minor it never moves */
+    uint32_t device_id, memory_mib, architecture, cc_major, cc_minor, has_encoder, units;
+    uint32_t bound, minor, spare_minor, lost;
+    uint32_t mig, mig_pending, refuses_reset, monitored, hides_profiles;
+    uint32_t compute_mode, mps_daemon_count, mps_daemons[MAX_INSTANCES];
+    uint32_t last_serial;
+    uint32_t unpublished; /* procfs may lag behind this record */
+    uint32_t xid_count, xids[MAX_XIDS];
+    uint32_t profile_count;
+    struct profile profiles[MAX_PROFILES];
+    struct instance instances[MAX_INSTANCES];
+    struct process processes[MAX_PROCESSES];
+};
+
+_Static_assert(sizeof(struct host) <= 4096 && sizeof(struct card) <= 4096, "a record must fit in a page");
+
+#define FORMAT(n) __attribute__((format(printf, n, n + 1)))
+
+/* These return a locked descriptor for state_unlock, or a negative errno. */
+int host_lock(const char *root, bool write, struct host *host);
+int card_lock(const char *root, uint32_t slot, bool write, struct card *card);
+void state_unlock(int fd);
+int host_read(const char *root, struct host *host);
+int card_read(const char *root, uint32_t slot, struct card *card);
+bool host_commit(int fd, const struct host *host);
+bool card_commit(const char *root, int fd, struct card *card);
+FORMAT(3) void state_log(const char *root, const char *log, const char *format, ...);
+
+/* Makes procfs and the card's device node agree with the record. */
+void card_publish(const char *root, const struct card *card);
+uint32_t cap_minor(uint32_t card_minor, uint32_t gi, uint32_t ci);

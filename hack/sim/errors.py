@@ -1,0 +1,2 @@
+class SimError(Exception):
+    """The simulator was asked for something that it cannot do."""

@@ -1,0 +1,95 @@
+"""The simulated kernel's procfs and device nodes. What changes with a card is in c/procfs.c."""
+
+import functools
+import platform
+import uuid
+from pathlib import Path
+
+from hack.sim import files, sysfs
+from hack.sim.models import MAX_CARDS
+from hack.sim.state import Card, Host
+
+
+def choose_majors(host: Host) -> None:
+    """Only majors that the real kernel has no driver for, so that no simulated node opens a real device."""
+    character_devices = Path("/proc/devices").read_text().split("\n\n")[0].splitlines()[1:]
+    taken = {int(line.split()[0]) for line in character_devices}
+    # The kernel hands out dynamic majors downwards from 511, so it gets to these last.
+    free = [major for major in range(384, 448) if major not in taken]
+    host.nvidia_major = host.nvidia_major or (free[0] if 195 in taken else 195)
+    host.drm_major = host.drm_major or (free[1] if 226 in taken else 226)
+    dynamic = [major for major in free[2:] if major not in (host.nvidia_major, host.drm_major)]
+    turn = 2 * (host.generation % (len(dynamic) // 2))
+    host.caps_major, host.uvm_major = dynamic[turn : turn + 2]
+
+
+def boot(root: Path, host: Host) -> None:
+    flags = "fpu vme de pse tsc msr pae sse sse2" + (" hypervisor" if host.vm else " vmx")
+    files.write(root / "proc/cpuinfo", f"processor\t: 0\nvendor_id\t: GenuineIntel\nflags\t\t: {flags}\n\n")
+    files.write(root / "proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
+    files.make_node(root / "dev/dri/card0", host.drm_major, 0)
+
+
+def write_devices(root: Path, host: Host, *, uvm: bool) -> None:
+    majors = [(1, "mem"), (5, "/dev/tty"), (10, "misc"), (host.drm_major, "drm")]
+    if host.driver:
+        old = int(host.driver.split(b".")[0]) < 550
+        names = ["nvidia-frontend"] if old else ["nvidia", "nvidia-modeset", "nvidiactl"]
+        majors += [(host.nvidia_major, name) for name in names]
+        majors.append((host.caps_major, "nvidia-caps"))
+        if uvm:
+            majors.append((host.uvm_major, "nvidia-uvm"))
+    lines = "".join(f"{major:3} {name}\n" for major, name in sorted(majors))
+    files.write(root / "proc/devices", f"Character devices:\n{lines}\nBlock devices:\n  8 sd\n259 blkext\n")
+
+
+@functools.cache
+def _mig_minors() -> str:
+    names = ["config", "monitor"]
+    for gpu in range(MAX_CARDS):
+        for gi in range(15):
+            names.append(f"gpu{gpu}/gi{gi}/access")
+            names += [f"gpu{gpu}/gi{gi}/ci{ci}/access" for ci in range(8)]
+    return "".join(f"{name} {minor}\n" for minor, name in enumerate(names, 1))
+
+
+def add_module_files(root: Path, host: Host) -> None:
+    driver = root / "proc/driver"
+    files.write(
+        driver / "nvidia/version",
+        f"NVRM version: NVIDIA UNIX Open Kernel Module for {platform.machine()}  {host.driver.decode()}"
+        "  Release Build\nGCC version:  gcc version 12.2.0\n",
+    )
+    files.make_directory(driver / "nvidia/gpus")
+    files.write(driver / "nvidia-caps/mig-minors", _mig_minors())
+    for name, minor, mode in (("config", 1, 0o400), ("monitor", 2, 0o444)):
+        text = f"DeviceFileMinor: {minor}\nDeviceFileMode: {mode}\nDeviceFileModify: 1\n"
+        files.write(driver / "nvidia/capabilities/mig" / name, text)
+
+
+def remove_module_files(root: Path) -> None:
+    files.remove(root / "proc/driver/nvidia", root / "proc/driver/nvidia-caps")
+
+
+def create_nodes(root: Path, host: Host, cards: list[Card]) -> None:
+    dev = root / "dev"
+    files.make_node(dev / "nvidiactl", host.nvidia_major, 255)
+    files.make_node(dev / "nvidia-modeset", host.nvidia_major, 254)
+    if (root / "sys/module/nvidia_uvm").exists():
+        files.make_node(dev / "nvidia-uvm", host.uvm_major, 0)
+        files.make_node(dev / "nvidia-uvm-tools", host.uvm_major, 1)
+    for card in cards:
+        files.make_node(dev / f"nvidia{card.minor}", host.nvidia_major, card.minor)
+        for (name, minor), role in zip(sysfs.drm_minors(host, card).items(), ("card", "render"), strict=True):
+            files.make_node(dev / "dri" / name, host.drm_major, minor)
+            if (dev / "dri" / name).exists():
+                files.link(dev / f"dri/by-path/pci-{card.pci.decode()}-{role}", dev / "dri" / name)
+
+
+def remove_nodes(root: Path) -> None:
+    files.remove(*root.glob("dev/nvidia*"), *(p for p in root.glob("dev/dri/*") if p.name != "card0"))
+
+
+def unload_uvm(root: Path, host: Host) -> None:
+    write_devices(root, host, uvm=False)
+    files.remove(root / "sys/module/nvidia_uvm", *root.glob("dev/nvidia-uvm*"))

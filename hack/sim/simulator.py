@@ -1,0 +1,229 @@
+"""The controls of one simulated host."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Self
+
+from hack.sim import cards, driver_files, files, kernel, rules, sysfs
+from hack.sim.errors import SimError
+from hack.sim.models import parse_gpus
+from hack.sim.state import NO_ID, Card, Host, State
+
+_FIRST_PID = 5_000_000  # above the kernel's limit, so that no real process is ever mistaken for one
+_XID_FELL_OFF_THE_BUS = 79
+
+
+class Simulator:
+    """All state lies under `root`, so any number of processes can open the same simulator."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = Path(root).resolve()
+        self._state = State(self.root)
+        self.addresses: list[str] = [card.pci.decode() for card in self._state.cards()]
+
+    @classmethod
+    def create(cls, root: Path, gpus: str, *, driver: str | None = "580.65.06", vm: bool = False) -> Self:
+        """Makes a host with cards such as "H100-80GB:2,T4", or "none"."""
+        models = parse_gpus(gpus)
+        if driver is not None:
+            driver_files.check_version(driver)
+        root = Path(root).resolve()
+        state = State(root)
+        for taken in (state.directory, root / "proc/devices", root / "sys/bus"):
+            if taken.exists():
+                raise SimError(f"{root} already holds a host")
+        files.make_directory(root)
+        root.chmod(0o755)
+
+        host = Host(vm=vm, cards=len(models), slot_at_index=tuple(range(len(models))))
+        records = [cards.new_card(model, slot, len(models)) for slot, model in enumerate(models)]
+        kernel.choose_majors(host)
+        state.initialize(host, records)
+        sysfs.populate(root / "sys", host, records)
+        kernel.boot(root, host)
+        kernel.write_devices(root, host, uvm=False)
+        simulator = cls(root)
+        if driver is not None:
+            driver_files.install(root, driver)
+            simulator._load_module(driver)
+        return simulator
+
+    # Looking
+
+    def report(self) -> dict[str, Any]:
+        """What `hack/lab gpus` prints."""
+        return {
+            "cards": [cards.summary(card) for card in self._state.cards()],
+            "harm": self._state.log("harm"),
+        }
+
+    def details(self, pci: str) -> dict[str, Any]:
+        """`migPending` is NVML's pending mode: it equals `migEnabled` unless a change is waiting."""
+        return cards.details(self._state.card(self._slot(pci)))
+
+    def changes(self) -> list[str]:
+        """Every state-changing NVML call so far, failed ones too, as "<call> <pci>"."""
+        return self._state.log("changes")
+
+    # Other users of a card
+
+    def fault(self, pci: str, kind: str, xid: int | None = None) -> None:
+        """`kind` is busy, idle, lost, recover, or xid with its number."""
+        if kind not in ("busy", "idle", "lost", "recover", "xid"):
+            raise SimError(f"unknown fault {kind!r}; the faults are busy, idle, lost, recover and xid")
+        if (kind == "xid") != (xid is not None) or not 0 <= (xid or 0) <= NO_ID:
+            raise SimError("the xid fault, and no other, takes a number that is not negative")
+        if kind == "busy":
+            for start in [gi["start"] for gi in self.details(pci)["instances"]] or [None]:
+                self.start_process(pci, start)
+            return
+        with self._change(pci) as card:
+            if kind in ("idle", "recover"):
+                self._end_processes(card)
+            if kind == "recover":
+                cards.reset(card)
+            if kind == "lost":
+                card.lost = 1
+                cards.raise_xid(card, _XID_FELL_OFF_THE_BUS)
+            if xid is not None:
+                cards.raise_xid(card, xid)
+
+    def start_process(self, pci: str, start: int | None = None, name: str = "trainer") -> int:
+        """Puts a foreign process on the instance at `start`, or on the card, and returns its pid."""
+        pid = _FIRST_PID + self._state.next_number()
+        with self._change(pci) as card:
+            if not card.bound:
+                raise SimError(f"{pci} has no driver, so nothing can run on it")
+            cards.add_process(card, pid, start)
+            files.write(self.root / f"proc/{pid}/comm", f"{name[:15]}\n")
+        return pid
+
+    def set_mig(self, pci: str, enabled: bool) -> None:
+        """Sets the mode as if it had been so since boot: clients do not block it and the minor stays."""
+        with self._change(pci) as card:
+            cards.set_mig(card, enabled)
+
+    def make_instance(self, pci: str, profile: str, start: int, compute: str = "full") -> None:
+        """`compute` is full, none, or split into compute instances of one slice each."""
+        with self._change(pci) as card:
+            cards.make_instance(card, profile, start, compute)
+
+    def remove_instance(self, pci: str, start: int) -> None:
+        with self._change(pci) as card:
+            cards.remove_instance(card, start)
+
+    def set_monitor(self, pci: str, on: bool) -> None:
+        """An idle foreign NVML client, which makes a mode change InUse."""
+        with self._change(pci) as card:
+            card.monitored = on
+
+    # An awkward platform or driver
+
+    def refuse_reset(self, pci: str) -> None:
+        """Mode changes stay pending with ResetRequired, though nothing shows a VM."""
+        with self._change(pci) as card:
+            card.refuses_reset = 1
+
+    def hide_profiles_when_off(self, pci: str) -> None:
+        """Profile queries are NotSupported while MIG is off, as with older drivers."""
+        with self._change(pci) as card:
+            card.hides_profiles = 1
+
+    def fail(self, call: str, code: int, times: int = 1, pci: str | None = None) -> None:
+        """The next `times` calls return the NVML error `code` and do nothing. `times=0` takes it back."""
+        if not code:
+            raise SimError("0 is NVML's success, not an error")
+        rules.put(self._state, rules.FAIL, call, self._slot_or_any(pci), code, times)
+
+    def delay(self, call: str, seconds: float, pci: str | None = None) -> None:
+        """Every such call waits before it takes effect. `seconds=0` takes it back."""
+        microseconds = round(seconds * 1e6)
+        rules.put(self._state, rules.DELAY, call, self._slot_or_any(pci), microseconds, int(seconds > 0))
+
+    def hold(self, call: str, pci: str | None = None) -> AbstractContextManager[rules.Held]:
+        """Such calls block, before they take effect, until the block ends."""
+        return rules.hold(self._state, call, self._slot_or_any(pci))
+
+    # The host
+
+    def reboot(self, shuffle: bool = False) -> None:
+        """`shuffle` moves every card's index and minor."""
+        version = self._state.host().driver.decode()
+        self._unload_module()
+        count = len(self.addresses)
+        if shuffle and count:
+            with self._state.change_host() as host:
+                host.slot_at_index[:count] = [*host.slot_at_index[1:count], host.slot_at_index[0]]
+            for pci in self.addresses:
+                with self._change(pci) as card:
+                    cards.shuffle_minor(card, count)
+        kernel.boot(self.root, self._state.host())
+        if version:
+            self._load_module(version)
+
+    def load_driver(self, version: str) -> None:
+        """Replaces the module and the driver's files."""
+        driver_files.check_version(version)
+        self.unload_driver()
+        driver_files.install(self.root, version)
+        self._load_module(version)
+
+    def unload_driver(self) -> None:
+        self._unload_module()
+        driver_files.uninstall(self.root)
+
+    def unload_uvm(self) -> None:
+        """Until `nvidia-modprobe -u -c=0`, or the next load of the driver."""
+        with self._state.change_host() as host:
+            kernel.unload_uvm(self.root, host)
+
+    def remove_device_nodes(self) -> None:
+        """Until `create_device_nodes`, nvidia-modprobe, or the next load of the driver."""
+        kernel.remove_nodes(self.root)
+
+    def create_device_nodes(self) -> None:
+        host = self._state.host()
+        if host.driver:
+            kernel.create_nodes(self.root, host, self._state.cards())
+
+    def _load_module(self, version: str) -> None:
+        # NVML reads the host's record in every call, so it sees the module whole or not at all.
+        with self._state.change_host() as host:
+            host.driver = version.encode()
+            host.generation += 1
+            kernel.choose_majors(host)
+            kernel.write_devices(self.root, host, uvm=True)
+            kernel.add_module_files(self.root, host)
+            records = []
+            for pci in self.addresses:
+                with self._change(pci) as card:
+                    card.bound = 1
+                records.append(card)
+            sysfs.bind(self.root / "sys", host, records)
+            kernel.create_nodes(self.root, host, records)
+
+    def _unload_module(self) -> None:
+        with self._state.change_host() as host:
+            host.driver = b""
+        for pci in self.addresses:
+            with self._change(pci) as card:
+                self._end_processes(card)
+                cards.unbind(card)
+        sysfs.unbind(self.root / "sys", self._state.cards())
+        kernel.remove_nodes(self.root)
+        kernel.remove_module_files(self.root)
+        kernel.write_devices(self.root, host, uvm=False)
+
+    def _end_processes(self, card: Card) -> None:
+        files.remove(*(self.root / f"proc/{pid}" for pid in cards.end_processes(card)))
+
+    def _slot(self, pci: str) -> int:
+        if pci.lower() not in self.addresses:
+            raise SimError(f"no card at {pci}; the cards are {', '.join(self.addresses) or 'none'}")
+        return self.addresses.index(pci.lower())
+
+    def _slot_or_any(self, pci: str | None) -> int:
+        return NO_ID if pci is None else self._slot(pci)
+
+    def _change(self, pci: str) -> AbstractContextManager[Card]:
+        return self._state.change_card(self._slot(pci))
