@@ -1,0 +1,31 @@
+# From the checkout's root: docker build -f deploy/Dockerfile -t gpu-dra .
+
+# Needs Python in /usr/local with pip, glibc (NVIDIA's libraries are loaded from the host), ldconfig and libudev.
+ARG PYTHON_IMAGE=docker.io/library/python:3.13-slim-trixie
+ARG TOOLKIT_IMAGE=nvcr.io/nvidia/k8s/container-toolkit:v1.19.1
+
+FROM ${TOOLKIT_IMAGE} AS toolkit
+
+FROM ${PYTHON_IMAGE} AS dependencies
+COPY requirements/runtime.txt /usr/local/share/gpu-dra/requirements.txt
+# Python images ship no bytecode, and compiling it would add seconds to every start of the plugin.
+# The last line fails the build on a base without libudev.
+RUN python -m pip install --no-cache-dir --no-compile --root-user-action=ignore --only-binary=:all: \
+        --require-hashes --no-deps --requirement /usr/local/share/gpu-dra/requirements.txt \
+    && python -m compileall -q -f -j0 --invalidation-mode=unchecked-hash -x '/tests?/' /usr/local/lib/python3.?? \
+    && python -c 'import pyudev; pyudev.Context()'
+
+FROM dependencies AS build
+COPY requirements/build.txt /tmp/build.txt
+RUN python -m pip install --no-cache-dir --root-user-action=ignore --only-binary=:all: \
+        --require-hashes --no-deps --requirement /tmp/build.txt
+COPY . /src
+RUN python -m pip install --no-cache-dir --no-compile --root-user-action=ignore \
+        --no-index --no-build-isolation --no-deps --root=/out /src \
+    && python -m compileall -q --invalidation-mode=unchecked-hash -s /out -p / /out
+
+FROM dependencies
+COPY --from=toolkit /artifacts/rpm/usr/bin/nvidia-cdi-hook /usr/bin/nvidia-cdi-hook
+ENTRYPOINT ["gpu-dra"]
+CMD ["serve"]
+COPY --from=build /out/usr/local /usr/local

@@ -1,0 +1,116 @@
+{{- $kubeletRoot := clean .Values.host.kubeletRoot }}
+{{- $registry := printf "%s/plugins_registry" $kubeletRoot }}
+{{- $state := printf "%s/plugins/gpu.deckhouse.io" $kubeletRoot -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "gpu-dra.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpu-dra.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "gpu-dra.selector" . | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # One instance holds the node's lock, so the old pod must go before the new one can be ready.
+      maxSurge: 0
+      maxUnavailable: 1
+  template:
+    metadata:
+      labels: {{- include "gpu-dra.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "gpu-dra.name" . }}
+      # The driver names the processes on a card by their ids on the host.
+      hostPID: true
+      # A Service named gpu-dra would otherwise add variables that look like the plugin's settings.
+      enableServiceLinks: false
+      # Longer than the 45 s that the kubelet gives a call in progress.
+      terminationGracePeriodSeconds: 60
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ . | quote }}
+      {{- end }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: plugin
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [serve]
+          env:
+            - name: GPU_DRA_NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: GPU_DRA_KUBELET_ROOT
+              value: {{ $kubeletRoot | quote }}
+            - name: GPU_DRA_CDI_DIR
+              value: {{ .Values.host.cdiDir | quote }}
+            - name: GPU_DRA_HOST_ROOT
+              value: /host
+            - name: GPU_DRA_DRIVER_ROOT
+              value: {{ .Values.host.driverRoot | quote }}
+            - name: GPU_DRA_SYS_ROOT
+              value: {{ .Values.host.sysRoot | quote }}
+            - name: GPU_DRA_PROC_ROOT
+              value: {{ .Values.host.procRoot | quote }}
+            - name: GPU_DRA_CDI_HOOK
+              value: {{ .Values.dra.cdiHook | quote }}
+            - name: GPU_DRA_HTTP_ADDRESS
+              value: ":{{ .Values.metrics.port }}"
+            - name: GPU_DRA_OFFERS
+              value: {{ join "," .Values.dra.offers | quote }}
+            - name: GPU_DRA_PIN_LAYOUT
+              value: {{ .Values.dra.pinLayout | quote }}
+            - name: GPU_DRA_POLL_INTERVAL
+              value: {{ .Values.dra.pollInterval | quote }}
+            - name: GPU_DRA_RELEASE_GRACE
+              value: {{ .Values.dra.releaseGrace | quote }}
+            - name: GPU_DRA_LOG_LEVEL
+              value: {{ .Values.logLevel | quote }}
+          ports:
+            - name: metrics
+              containerPort: {{ .Values.metrics.port }}
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            initialDelaySeconds: 10
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 1
+            timeoutSeconds: 3
+          securityContext:
+            privileged: true
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          # The kubelet and the runtime are told paths in the first three, so they keep their host paths.
+          volumeMounts:
+            - name: registry
+              mountPath: {{ $registry | quote }}
+            - name: state
+              mountPath: {{ $state | quote }}
+            - name: cdi
+              mountPath: {{ .Values.host.cdiDir | quote }}
+            - name: host
+              mountPath: /host
+              readOnly: true
+              # A driver container may mount its files after the plugin has started.
+              mountPropagation: HostToContainer
+      volumes:
+        - name: registry
+          hostPath: {path: {{ $registry | quote }}, type: Directory}
+        - name: state
+          hostPath: {path: {{ $state | quote }}, type: DirectoryOrCreate}
+        - name: cdi
+          hostPath: {path: {{ .Values.host.cdiDir | quote }}, type: DirectoryOrCreate}
+        - name: host
+          hostPath: {path: /, type: Directory}
