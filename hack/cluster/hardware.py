@@ -1,0 +1,52 @@
+"""The lab's simulated cards."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from hack.cluster import layout
+from hack.cluster.errors import LabError
+from hack.cluster.steps import remove
+from hack.sim import SimError, Simulator, hook_binary
+
+
+class Hardware(NamedTuple):
+    gpus: str
+    driver: str | None
+    vm: bool
+
+
+@contextlib.contextmanager
+def _as_lab_error() -> Iterator[None]:
+    try:
+        yield
+    except SimError as error:
+        raise LabError(str(error)) from None
+
+
+@contextlib.contextmanager
+def simulator() -> Iterator[Simulator]:
+    with _as_lab_error():
+        yield Simulator(layout.SIM)
+
+
+def _create(root: Path, hardware: Hardware) -> None:
+    remove(root)
+    with _as_lab_error():
+        Simulator.create(root, hardware.gpus, driver=hardware.driver, vm=hardware.vm)
+
+
+def check(hardware: Hardware) -> None:
+    """Refuses an unknown model while the present cards are still in place."""
+    trial = layout.STATE / "trial"
+    _create(trial, hardware)
+    remove(trial)
+
+
+def install(hardware: Hardware) -> None:
+    _create(layout.SIM, hardware)
+    with _as_lab_error():
+        remove(layout.CDI_HOOK)
+        shutil.copy(hook_binary(), layout.CDI_HOOK)

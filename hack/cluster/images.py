@@ -1,0 +1,140 @@
+"""Builds the plugin's image from deploy/Dockerfile, and the workload image, with buildah.
+
+Each is exported to an OCI directory named after its inputs, so an unchanged image costs nothing.
+Runs inside the lab's namespaces, where buildah's traces in /run and /var/lib go with the lab.
+"""
+
+import json
+import resource
+from collections.abc import Callable
+from pathlib import Path
+
+from hack.cluster import layout, packages, rootfs, runtime
+from hack.cluster.steps import digest, is_made, make_once, remove, run, say
+
+PLUGIN_REPOSITORY = "lab.local/gpu-dra"
+_WORKLOAD_ALIASES = ("docker.io/nvidia/cuda:12.8.0-devel-ubuntu24.04", "docker.io/library/busybox:1.36")
+_WORKLOAD_COMMAND = ["sh", "-c", "trap 'exit 0' TERM INT; sleep infinity & wait"]
+
+_DOCKERFILE = layout.CHECKOUT / "deploy/Dockerfile"
+_STORE = layout.IMAGES / "store"
+_KEPT = _STORE / "kept.json"
+_SCRATCH = layout.STATE / "build"
+_PYTHON_BASE = "localhost/python-base"
+_TOOLKIT_BASE = "localhost/toolkit-base"
+
+
+def load() -> str:
+    """Gives containerd both images, built first if need be. Returns the tag of the plugin's."""
+    basis = digest(
+        Path(__file__), *rootfs.ingredients(), *packages.CONDA_PYTHON, _DOCKERFILE, *packages.LOCKS
+    )
+    tag = digest(basis, layout.CDI_HOOK, *_sources())
+    make_once(_STORE, basis, lambda _: None)
+    make_once(layout.IMAGES / "workload", basis, _export_workload)
+    if not is_made(layout.IMAGES / "plugin", tag):
+        _export_plugin(layout.IMAGES / "plugin", tag)
+    runtime.load(layout.IMAGES / "workload", runtime.SANDBOX_IMAGE, *_WORKLOAD_ALIASES)
+    runtime.load(layout.IMAGES / "plugin", f"{PLUGIN_REPOSITORY}:{tag}")
+    return tag
+
+
+def _sources() -> list[str | Path]:
+    """The name and content of each file that .dockerignore lets through."""
+    ignore_file = layout.CHECKOUT / ".dockerignore"
+    roots = [layout.CHECKOUT / line[1:] for line in ignore_file.read_text().splitlines() if line[:1] == "!"]
+    paths = sorted(path for root in roots for path in (root, *root.rglob("*")))
+    files = [ignore_file, *(path for path in paths if path.is_file() and "__pycache__" not in path.parts)]
+    return [item for file in files for item in (str(file.relative_to(layout.CHECKOUT)), file)]
+
+
+def _buildah(*arguments: str | Path) -> str:
+    _SCRATCH.mkdir(exist_ok=True)
+    # The machine's own container settings have no say. No network is set up, but buildah insists on
+    # finding its helper for that.
+    settings = _SCRATCH / "containers.conf"
+    settings.write_text(
+        f"engine.helper_binaries_dir = [{json.dumps(str(_SCRATCH))}]\n"
+        f"network.network_config_dir = {json.dumps(str(_SCRATCH))}\n"
+    )
+    (_SCRATCH / "netavark").touch(0o755)
+    environment = {
+        "CONTAINERS_CONF": str(settings),
+        "CONTAINERS_REGISTRIES_CONF": "/dev/null",
+        "PATH": layout.SYSTEM_PATH,
+        "HOME": str(_SCRATCH),
+        "TMPDIR": str(_SCRATCH),
+    }
+    return run(
+        *("unshare", "--mount", packages.program("buildah")),
+        *(f"--root={_STORE}/buildah", "--runroot=/run/buildah", "--storage-driver=overlay"),
+        *arguments,
+        env=environment,
+    )
+
+
+def _policy() -> str:
+    return f"--signature-policy={packages.TOOLS}/etc/containers/policy.json"
+
+
+def _build(name: str, dockerfile: Path, context: Path, *options: str) -> None:
+    # buildah's default limits exceed what a machine without CAP_SYS_RESOURCE may set.
+    limits = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
+    _buildah(
+        *("build", _policy(), "--isolation=chroot", "--pull=never"),
+        *(f"--ulimit={key}={resource.getrlimit(limit)[1]}" for key, limit in limits.items()),
+        *(f"--tag={name}", f"--file={dockerfile}", *options, str(context)),
+    )
+
+
+def _build_from_files(name: str, fill: Callable[[Path], None], *instructions: str) -> None:
+    root, dockerfile = _SCRATCH / "root", _SCRATCH / "Dockerfile"
+    remove(root)
+    root.mkdir(parents=True)
+    fill(root)
+    path = f"ENV PATH=/usr/local/bin:{layout.SYSTEM_PATH}"
+    dockerfile.write_text("\n".join(["FROM scratch", "COPY . /", path, *instructions]))
+    _build(name, dockerfile, root)
+    remove(root)
+
+
+def _export(name: str, directory: Path) -> None:
+    _buildah("push", _policy(), "--disable-compression", name, f"oci:{directory}:{name}")
+
+
+def _export_workload(directory: Path) -> None:
+    _build_from_files(runtime.SANDBOX_IMAGE, rootfs.workload, f"CMD {json.dumps(_WORKLOAD_COMMAND)}")
+    _export(runtime.SANDBOX_IMAGE, directory)
+
+
+def _export_plugin(directory: Path, tag: str) -> None:
+    say("building the plugin's image")
+    name, toolkit = f"{PLUGIN_REPOSITORY}:{tag}", f"{_TOOLKIT_BASE}:{digest(layout.CDI_HOOK)}"
+    names = {name for image in _stored_images() for name in image["names"] or ()}
+    if f"{_PYTHON_BASE}:latest" not in names:
+        _build_from_files(_PYTHON_BASE, rootfs.python_base)
+    if toolkit not in names:
+        _build_from_files(toolkit, rootfs.toolkit_base)
+    _build(
+        *(name, _DOCKERFILE, layout.CHECKOUT, "--layers", "--force-rm"),
+        f"--build-arg=PYTHON_IMAGE={_PYTHON_BASE}",
+        f"--build-arg=TOOLKIT_IMAGE={toolkit}",
+        f"--volume={packages.WHEELS}:{rootfs.WHEELS_IN_BUILD}:ro",
+    )
+    make_once(directory, tag, lambda _: _export(name, directory))
+    _prune()
+
+
+def _stored_images() -> list[dict[str, str]]:
+    return json.loads(_buildah("images", "--all", "--json", "--no-trunc")) or []
+
+
+def _prune() -> None:
+    """The first build's images stay, as the cache of the slow steps; every later build's go."""
+    stored = [image["id"].removeprefix("sha256:") for image in _stored_images()]
+    if not _KEPT.exists():
+        _KEPT.write_text(json.dumps(stored))
+    kept = set(json.loads(_KEPT.read_text()))
+    # Removing an image takes its unnamed parents along, so look again after each.
+    while extra := [i["id"] for i in _stored_images() if i["id"].removeprefix("sha256:") not in kept]:
+        _buildah("rmi", "--force", extra[0])

@@ -1,0 +1,96 @@
+"""The events in the cluster's life. All run inside the namespaces."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from hack.cluster import (
+    api,
+    control_plane,
+    hardware,
+    images,
+    kubelet,
+    machine,
+    plugin,
+    runtime,
+    workloads,
+)
+from hack.cluster.errors import log_tail
+from hack.cluster.steps import check_components, wait_for
+
+
+def boot(settings: Sequence[str]) -> None:
+    runtime.configure()
+    kubelet.configure()
+    runtime.start()
+    with ThreadPoolExecutor() as pool:
+        image_tag = pool.submit(images.load)
+        control_plane.start()
+        kubelet.start()
+        _install(image_tag.result(), settings)
+
+
+def _install(image_tag: str, settings: Sequence[str]) -> None:
+    plugin.install(image_tag, settings)
+    kubelet.wait_until_ready()
+    plugin.wait_until_ready()
+    wait_for(
+        "the default service account",
+        lambda: api.get("/api/v1/namespaces/default/serviceaccounts/default"),
+        lambda: log_tail("controller-manager"),
+    )
+
+
+def _cut_power() -> None:
+    kubelet.kill()
+    runtime.kill_with_containers()
+    machine.lose_volatile_state()
+
+
+def reset(cards: hardware.Hardware, settings: Sequence[str]) -> None:
+    """Asks nothing of the old plugin or its pods, so it works whatever a failed test left."""
+    check_components()
+    hardware.check(cards)
+    _cut_power()
+    machine.wipe_kubelet_root()
+    hardware.install(cards)
+    with ThreadPoolExecutor() as pool:
+        started = pool.submit(runtime.start)
+        plugin.uninstall()
+        workloads.delete_all()
+        started.result()
+    kubelet.start()
+    _install(images.load(), settings)
+
+
+def reboot() -> None:
+    check_components()
+    restarts = plugin.restarts()
+    _cut_power()
+    with hardware.simulator() as simulator:
+        simulator.reboot(shuffle=True)
+    runtime.start()
+    kubelet.start()
+    kubelet.wait_until_ready()
+    if plugin.is_installed() and not plugin.is_held_down():
+        plugin.wait_until_ready(restarts + 1)
+
+
+def _slices() -> set[str]:
+    return {each["metadata"]["uid"] for each in api.items(f"{api.DRA}/resourceslices")}
+
+
+def restart_kubelet() -> None:
+    """Returns when the new kubelet has wiped the slices, as it does, and a running plugin has recovered."""
+    kubelet.kill()
+    old_slices, registrations = _slices(), kubelet.registrations()
+    kubelet.start()
+    kubelet.wait_until_ready()
+    wait_for(
+        "the kubelet to wipe the slices", lambda: not old_slices & _slices(), lambda: log_tail("kubelet")
+    )
+    if plugin.is_running():
+        wait_for(
+            "the plugin to register again", lambda: kubelet.registrations() > registrations, plugin.diagnosis
+        )
+        wait_for("the plugin to publish again", lambda: len(_slices()) >= len(old_slices), plugin.diagnosis)
+        plugin.wait_until_ready(plugin.restarts())

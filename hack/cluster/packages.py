@@ -1,0 +1,176 @@
+"""Fetches the cluster's programs into the cache. Nothing is installed on the machine."""
+
+import asyncio
+import os
+import platform
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from hack.cluster import layout
+from hack.cluster.errors import LabError
+from hack.cluster.steps import digest, make_once, remove, run, say
+
+CONDA_TOOLS = (
+    "kubernetes-server==1.34.3",
+    "kubernetes-node==1.34.3",
+    "kubernetes-client==1.34.3",
+    "kubernetes-helm==4.2.0",
+    "runc==1.4.1",
+    "cni-plugins==1.3.0",
+    "buildah==1.43.0",
+)
+# For the stand-in of the Dockerfile's Python base; the same minor version as its default.
+PYTHON_VERSION = "3.13"
+CONDA_PYTHON = (f"python={PYTHON_VERSION}", "pip", "libstdcxx")
+
+# Debian 13's packages also run on Debian 12, whose own containerd has no CDI. Only the upstream version is
+# pinned, because a point release removes the previous revision from the archive.
+DEBIAN_SUITE = "trixie"
+DEBIAN_VERSIONS = {"containerd": "1.7.24", "etcd-server": "3.5.16", "busybox-static": "1:1.37.0"}
+# Ubuntu moves these to new upstream versions within a release, so there they can only have a floor.
+OLDEST_USABLE = {"containerd": "1.7.16", "etcd-server": "3.4.10", "busybox-static": "1:1.30"}
+
+TOOLS = layout.PACKAGES / "conda"
+DEBS = layout.PACKAGES / "debs"
+PYTHON = layout.PACKAGES / "python"
+WHEELS = layout.PACKAGES / "wheels"
+_DOWNLOADS = layout.PACKAGES / "downloads"
+
+LOCKS = (layout.CHECKOUT / "requirements/runtime.txt", layout.CHECKOUT / "requirements/build.txt")
+
+
+def program(name: str) -> Path:
+    for directory in (TOOLS / "bin", DEBS / "usr/bin", DEBS / "bin"):
+        if (directory / name).exists():
+            return directory / name
+    raise LabError(f"{name} is not among the fetched packages; remove {layout.PACKAGES} to fetch them again")
+
+
+def fetch() -> None:
+    """Quick and offline when the cache is complete."""
+    with ThreadPoolExecutor() as pool:
+        jobs = [
+            pool.submit(_fetch_conda),
+            pool.submit(make_once, DEBS, digest(str(DEBIAN_VERSIONS)), _unpack_debs),
+            pool.submit(make_once, WHEELS, digest(PYTHON_VERSION, *LOCKS), _download_wheels),
+        ]
+    for job in jobs:
+        job.result()
+    remove(_DOWNLOADS)
+
+
+def _fetch_conda() -> None:
+    make_once(TOOLS, digest(str(TOOLS), *CONDA_TOOLS), lambda to: _install(CONDA_TOOLS, to, to))
+    make_once(PYTHON, digest(*CONDA_PYTHON), lambda to: _install(CONDA_PYTHON, to, Path("/usr/local")))
+
+
+def _install(specs: Sequence[str], directory: Path, runs_at: Path) -> None:
+    import rattler  # slow to import, and needed only once
+
+    async def install() -> None:
+        records = await rattler.solve(
+            ["conda-forge"],
+            specs,
+            gateway=rattler.Gateway(cache_dir=_DOWNLOADS / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(
+            records,
+            directory,
+            cache_dir=_DOWNLOADS / "conda",
+            alternative_target_prefix=runs_at,
+            execute_link_scripts=False,
+            show_progress=False,
+        )
+
+    say(f"fetching from conda-forge: {' '.join(specs)}")
+    try:
+        asyncio.run(install())
+    except Exception as error:  # rattler's exceptions share no base class
+        raise LabError(f"could not fetch from conda-forge: {error}") from error
+
+
+def _download_wheels(directory: Path) -> None:
+    """Done here, with the user's pip settings, so that the image builds without a network."""
+    say("fetching the image's locked Python packages")
+    run(
+        *(sys.executable, "-I", "-m", "pip", "download", "--no-cache-dir", "--disable-pip-version-check"),
+        *("--require-hashes", "--no-deps", "--only-binary=:all:", f"--python-version={PYTHON_VERSION}"),
+        *(f"--requirement={lock}" for lock in LOCKS),
+        f"--dest={directory}",
+    )
+
+
+class _Apt:
+    """apt with its own package lists, and its own sources if a Debian mirror is given."""
+
+    def __init__(self, mirror: str | None) -> None:
+        self.home = _DOWNLOADS / "apt"
+        remove(self.home)
+        (self.home / "lists/partial").mkdir(parents=True)
+        # A configuration file, because the machine's update hooks can be cleared in no other way.
+        settings = [
+            f'Dir::State::Lists "{self.home}/lists";',
+            f'Dir::Cache "{self.home}";',
+            'Dir::State::status "/dev/null";',
+            'APT::Sandbox::User "root";',
+            'Acquire::Languages "none";',
+            "#clear APT::Update;",
+        ]
+        if mirror:
+            (self.home / "sources.list").write_text(f"deb {mirror} {DEBIAN_SUITE} main\n")
+            settings += [f'Dir::Etc::SourceList "{self.home}/sources.list";', 'Dir::Etc::SourceParts "-";']
+        (self.home / "apt.conf").write_text("\n".join(settings) + "\n")
+
+    def __call__(self, tool: str, *arguments: str) -> str:
+        return run(tool, "-c", self.home / "apt.conf", *arguments, cwd=self.home)
+
+    def versions(self, package: str) -> list[str]:
+        """Newest first."""
+        return [line.split("|")[1].strip() for line in self("apt-cache", "madison", package).splitlines()]
+
+
+def _debian_mirror() -> str | None:
+    """None on other distributions, whose own archive is used."""
+    if mirror := os.environ.get("GPU_DRA_DEBIAN_MIRROR"):
+        return mirror
+    system = platform.freedesktop_os_release()
+    if system["ID"] != "debian":
+        return None
+    listing = run(
+        "apt-get", "indextargets", "--no-release-info", "--format=$(RELEASE) $(COMPONENT) $(REPO_URI)"
+    )
+    ours = tuple(f"{suite} main " for suite in (system.get("VERSION_CODENAME"), "stable", "oldstable"))
+    for line in listing.splitlines():
+        if line.startswith(ours):
+            return line.split()[2]
+    raise LabError("apt's settings name no Debian mirror; set GPU_DRA_DEBIAN_MIRROR to one")
+
+
+def _is_usable(package: str, version: str) -> bool:
+    try:
+        run("dpkg", "--compare-versions", version, "ge", OLDEST_USABLE[package])
+    except LabError:
+        return False
+    return True
+
+
+def _unpack_debs(directory: Path) -> None:
+    say(f"fetching with apt: {' '.join(DEBIAN_VERSIONS)}")
+    mirror = _debian_mirror()
+    apt = _Apt(mirror)
+    apt("apt-get", "update")
+    for package, pin in DEBIAN_VERSIONS.items():
+        offered = apt.versions(package)
+        if mirror:
+            wanted, fitting = pin, [version for version in offered if version.startswith(pin)]
+        else:
+            wanted = f"{OLDEST_USABLE[package]} or later"
+            fitting = [version for version in offered if _is_usable(package, version)]
+        if not fitting:
+            raise LabError(f"the lab needs {package} {wanted}; apt offers {', '.join(offered) or 'none'}")
+        apt("apt-get", "download", f"{package}={fitting[0]}")
+    for archive in apt.home.glob("*.deb"):
+        run("dpkg-deb", "--extract", archive, directory)

@@ -1,0 +1,122 @@
+"""containerd, with runc and the pods' network."""
+
+import json
+import socket
+import subprocess
+from pathlib import Path
+
+from hack.cluster import cgroups, layout, packages, services
+from hack.cluster.errors import LabError, log_tail, tail
+from hack.cluster.steps import wait_for
+
+SANDBOX_IMAGE = "lab.local/workload:1"
+_CONFIG = layout.CONFIG / "containerd.toml"
+_BASE_SPEC = layout.CONFIG / "base-spec.json"
+_CNI = layout.CONFIG / "cni"
+
+
+def configure() -> None:
+    _CONFIG.write_text(f"""\
+version = 2
+# The first would write to the host's /opt; the others only slow the start.
+disabled_plugins = [
+  "io.containerd.internal.v1.opt",
+  "io.containerd.snapshotter.v1.btrfs",
+  "io.containerd.snapshotter.v1.devmapper",
+]
+imports = []
+
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{SANDBOX_IMAGE}"
+enable_cdi = true
+cdi_spec_dirs = ["{layout.CDI_DIR}"]
+disable_apparmor = true
+disable_hugetlb_controller = true
+restrict_oom_score_adj = true  # lowering it takes CAP_SYS_RESOURCE, which sandboxed machines lack
+
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = {json.dumps(str(packages.TOOLS / "lib/cni"))}
+conf_dir = {json.dumps(str(_CNI))}
+
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+base_runtime_spec = {json.dumps(str(_BASE_SPEC))}
+options.BinaryName = {json.dumps(str(packages.program("runc")))}
+""")
+    _BASE_SPEC.write_text(json.dumps(_base_spec(), indent=2))
+    addresses = {"type": "host-local", "subnet": layout.POD_RANGE, "routes": [{"dst": "0.0.0.0/0"}]}
+    network = {"cniVersion": "1.0.0", "name": "lab", "plugins": [{"type": "ptp", "ipam": addresses}]}
+    _CNI.mkdir()
+    (_CNI / "lab.conflist").write_text(json.dumps(network))
+
+
+def _base_spec() -> dict[str, object]:
+    """The usual OCI defaults, and the simulator: it stands for the kernel, which every container shares."""
+    safe = "nosuid,noexec,nodev"
+    mounts = [
+        ("/proc", "proc", "proc", safe),
+        ("/dev", "tmpfs", "tmpfs", "nosuid,strictatime,mode=755,size=65536k"),
+        ("/dev/pts", "devpts", "devpts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
+        ("/dev/mqueue", "mqueue", "mqueue", safe),
+        ("/sys", "sysfs", "sysfs", f"{safe},ro"),
+        ("/.gpu-sim", "bind", str(layout.SIM), "rbind,rw"),
+    ]
+    granted = (
+        "CHOWN DAC_OVERRIDE FSETID FOWNER MKNOD NET_RAW SETGID SETUID SETFCAP SETPCAP"
+        " NET_BIND_SERVICE SYS_CHROOT KILL AUDIT_WRITE"
+    )
+    capabilities = [f"CAP_{name}" for name in granted.split()]
+    return {
+        "ociVersion": "1.1.0",
+        "root": {"path": "rootfs"},
+        "process": {
+            "cwd": "/",
+            "user": {"uid": 0, "gid": 0},
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
+        },
+        "mounts": [
+            {"destination": destination, "type": kind, "source": source, "options": options.split(",")}
+            for destination, kind, source, options in mounts
+        ],
+        "linux": {
+            "resources": {"devices": [{"allow": False, "access": "rwm"}]},
+            "namespaces": [{"type": kind} for kind in ("pid", "ipc", "uts", "mount", "network")],
+        },
+    }
+
+
+def start() -> None:
+    services.start("containerd", "containerd", f"--config={_CONFIG}")
+    wait_for("containerd", _answers, lambda: log_tail("containerd"))
+
+
+def _answers() -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(layout.CONTAINERD_SOCKET)) == 0
+
+
+def kill_with_containers() -> None:
+    services.kill("containerd")
+    cgroups.destroy(_container_parents())
+
+
+def _container_parents() -> list[Path]:
+    return [hierarchy.mount_point / cgroups.CONTAINERS for hierarchy in cgroups.hierarchies()]
+
+
+def container_pids(container: str) -> set[int]:
+    """Empty once the container has ended."""
+    return set().union(*(cgroups.members(parent / container) for parent in _container_parents()))
+
+
+def load(oci_directory: Path, *names: str) -> None:
+    """Imports an image that carries the first name, and gives it the others too."""
+    ctr = [str(packages.program("ctr")), "--namespace=k8s.io", "images"]
+    if names[0] in subprocess.check_output([*ctr, "list", "--quiet"], text=True).split():
+        return
+    with subprocess.Popen(["tar", "-cC", oci_directory, "."], stdout=subprocess.PIPE) as archive:
+        done = subprocess.run([*ctr, "import", "-"], stdin=archive.stdout, capture_output=True, check=False)
+    if done.returncode == 0 and names[1:]:
+        done = subprocess.run([*ctr, "tag", *names], capture_output=True, check=False)
+    if done.returncode:
+        raise LabError(f"cannot import {names[0]}:\n{tail(done.stderr.decode())}")
