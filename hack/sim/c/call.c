@@ -109,7 +109,9 @@ int call_begin(struct call *call, const char *function, handle target, int kinds
     return resolve(call, kind, serial) ? SUCCESS : INVALID_ARGUMENT;
 }
 
-int call_commit(struct call *call) { return card_commit(sim_root, call->fd, &call->card) ? SUCCESS : UNKNOWN; }
+int call_commit(struct call *call) {
+    return card_commit(sim_root, call->fd, &call->card) ? SUCCESS : UNKNOWN;
+}
 
 void call_end(struct call *call) {
     if (call->fd >= 0) state_unlock(call->fd);

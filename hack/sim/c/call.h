@@ -1,4 +1,4 @@
-/* What every NVML call begins with: check the session, apply injected faults, lock the card, find the handle. */
+/* How every NVML call begins: apply injected faults, check the session, lock the card, find the handle. */
 #pragma once
 #include "mig.h"
 #include "session.h"

@@ -3,9 +3,9 @@
 #include "nvml.h"
 #include "state.h"
 
-#define EACH_INSTANCE(gi, card)                                                                               \
+#define EACH_INSTANCE(gi, card)                                                                              \
     for (struct instance *gi = (struct instance *)(card)->instances; gi < (card)->instances + MAX_INSTANCES; \
-         gi++)                                                                                                \
+         gi++)                                                                                               \
         if (gi->serial)
 
 const struct profile *mig_profile_by_id(const struct card *card, uint32_t id);

@@ -56,7 +56,8 @@ static bool load_uvm(const struct host *host) {
     if (strstr(devices, " nvidia-uvm\n")) return true;
     const char *rest = strstr(devices, "\nBlock devices:");
     return rest && replace_file(PATH("%s/sys/module/nvidia_uvm/version", root), "%s\n", host->driver) &&
-           replace_file(path, "%.*s%3u nvidia-uvm\n%s", (int)(rest - devices), devices, host->uvm_major, rest);
+           replace_file(path, "%.*s%3u nvidia-uvm\n%s", (int)(rest - devices), devices, host->uvm_major,
+                        rest);
 }
 
 static bool add_cap_node(const struct host *host, const char *capability) {

@@ -58,7 +58,8 @@ API int nvmlDeviceGetHandleByIndex_v2(uint32_t index, handle *device) {
 API int nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, handle *device) {
     BEGIN_LOOKUP();
     unsigned domain, bus, number, function;
-    REQUIRE(bus_id && sscanf(bus_id, "%x:%x:%x.%x", &domain, &bus, &number, &function) == 4, INVALID_ARGUMENT);
+    REQUIRE(bus_id && sscanf(bus_id, "%x:%x:%x.%x", &domain, &bus, &number, &function) == 4,
+            INVALID_ARGUMENT);
     char address[40];
     snprintf(address, sizeof address, "%04x:%02x:%02x.%x", domain, bus, number, function);
     for (uint32_t index = 0; index < session.cards; index++) {
@@ -137,7 +138,8 @@ API int nvmlDeviceGetPciInfo_v3(handle device, struct pci_info *info) {
 static uint32_t list_processes(const struct call *call, struct process_info *infos, uint32_t room) {
     uint32_t count = 0;
     for (const struct process *p = call->card.processes; p < call->card.processes + MAX_PROCESSES; p++) {
-        if (!p->pid || (call->ci && (p->gi != call->gi->id || p->ci != call->ci - call->gi->computes))) continue;
+        if (!p->pid || (call->ci && (p->gi != call->gi->id || p->ci != call->ci - call->gi->computes)))
+            continue;
         if (count < room) infos[count] = (struct process_info){p->pid, PROCESS_MEMORY, p->gi, p->ci};
         count++;
     }
@@ -207,7 +209,8 @@ API int nvmlDeviceGetGraphicsRunningProcesses_v3(handle device, uint32_t *count,
     return give(count, 0);
 }
 
-API int nvmlDeviceGetMPSComputeRunningProcesses_v3(handle device, uint32_t *count, struct process_info *infos) {
+API int nvmlDeviceGetMPSComputeRunningProcesses_v3(handle device, uint32_t *count,
+                                                   struct process_info *infos) {
     (void)infos;
     BEGIN(device, CARD | MIG_DEVICE, READ);
     return give(count, 0);

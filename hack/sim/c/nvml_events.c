@@ -48,7 +48,8 @@ API int nvmlDeviceRegisterEvents(handle device, uint64_t types, struct event_set
     return SUCCESS;
 }
 
-static int poll_card(struct event_set *set, const struct session *session, uint32_t slot, struct event *event) {
+static int poll_card(struct event_set *set, const struct session *session, uint32_t slot,
+                     struct event *event) {
     pthread_mutex_lock(&set->mutex);
     bool registered = set->types[slot];
     pthread_mutex_unlock(&set->mutex);

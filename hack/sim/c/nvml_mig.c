@@ -22,7 +22,8 @@ static int mode_change_obstacle(const struct call *call) {
                          : mig_has_instances(card)           ? "instances"
                                                              : NULL;
     if (tenant) {
-        state_log(sim_root, "harm", "%s: attempt to change the MIG mode with %s on the card", card->pci, tenant);
+        state_log(sim_root, "harm", "%s: attempt to change the MIG mode with %s on the card", card->pci,
+                  tenant);
         return IN_USE;
     }
     if (card->monitored || session_has_rival(card->slot)) return IN_USE;
@@ -50,7 +51,8 @@ API int nvmlDeviceGetGpuInstanceProfileInfoV(handle device, uint32_t number, str
     REQUIRE(info && number < GI_PROFILE_NUMBERS, INVALID_ARGUMENT);
     REQUIRE(info->version == STRUCT_VERSION(*info, 2), ARGUMENT_VERSION_MISMATCH);
     REQUIRE(shows_profiles(&call.card), NOT_SUPPORTED);
-    for (const struct profile *p = call.card.profiles; p < call.card.profiles + call.card.profile_count; p++) {
+    for (const struct profile *p = call.card.profiles; p < call.card.profiles + call.card.profile_count;
+         p++) {
         if (p->number != number) continue;
         *info = (struct gi_profile_info){
             .version = info->version,
@@ -147,7 +149,8 @@ API int nvmlGpuInstanceGetInfo(handle gi, struct gi_info *info) {
     BEGIN(gi, GPU_INSTANCE, PRIVILEGED_READ);
     REQUIRE(info, INVALID_ARGUMENT);
     const struct profile *profile = &call.card.profiles[call.gi->profile];
-    *info = (struct gi_info){handle_of(&call, CARD, 0), call.gi->id, profile->id, {call.gi->start, profile->size}};
+    *info = (struct gi_info){
+        handle_of(&call, CARD, 0), call.gi->id, profile->id, {call.gi->start, profile->size}};
     return SUCCESS;
 }
 
@@ -184,7 +187,8 @@ API int nvmlGpuInstanceCreateComputeInstance(handle gi, uint32_t profile_id, han
     return call_commit(&call);
 }
 
-API int nvmlGpuInstanceGetComputeInstances(handle gi, uint32_t profile_id, handle *computes, uint32_t *count) {
+API int nvmlGpuInstanceGetComputeInstances(handle gi, uint32_t profile_id, handle *computes,
+                                           uint32_t *count) {
     BEGIN(gi, GPU_INSTANCE, PRIVILEGED_READ);
     REQUIRE(computes && count, INVALID_ARGUMENT);
     struct ci_profile_info profile;

@@ -45,12 +45,13 @@ static int try_node(const char *path, uint32_t major, uint32_t minor, int flags)
 }
 
 static bool has_cap(const struct host *host, uint32_t minor) {
-    return try_node(PATH("/dev/nvidia-caps/nvidia-cap%u", minor), host->caps_major, minor, O_RDONLY) == SUCCESS;
+    return try_node(PATH("/dev/nvidia-caps/nvidia-cap%u", minor), host->caps_major, minor, O_RDONLY) ==
+           SUCCESS;
 }
 
 bool session_sees_compute(const struct host *host, const struct card *card, uint32_t gi, uint32_t ci) {
-    return !in_workload ||
-           (has_cap(host, cap_minor(card->minor, gi, NO_ID)) && has_cap(host, cap_minor(card->minor, gi, ci)));
+    return !in_workload || (has_cap(host, cap_minor(card->minor, gi, NO_ID)) &&
+                            has_cap(host, cap_minor(card->minor, gi, ci)));
 }
 
 static bool sees_card(const struct host *host, uint32_t slot) {
@@ -62,7 +63,8 @@ static bool sees_card(const struct host *host, uint32_t slot) {
 
 /* A client holds a read lock on one byte for each card, which the kernel drops when the client dies. */
 static struct flock client_byte(short type, uint32_t slot) {
-    return (struct flock){.l_type = type, .l_start = (off_t)current.generation * MAX_CARDS + slot, .l_len = 1};
+    return (struct flock){
+        .l_type = type, .l_start = (off_t)current.generation * MAX_CARDS + slot, .l_len = 1};
 }
 
 static void attach(uint32_t slot) {

@@ -39,8 +39,8 @@ static int create_compute(struct gpu gpu, handle gi, uint32_t gi_id, const char 
     struct ci_info made;
     int error = best.sm_count ? nvmlGpuInstanceCreateComputeInstance(gi, best.id, &ci) : NOT_SUPPORTED;
     if (error || (error = nvmlComputeInstanceGetInfo_v2(ci, &made)))
-        return complain(error, "Unable to create a compute instance on GPU %2u GPU instance ID %2u", gpu.index,
-                        gi_id);
+        return complain(error, "Unable to create a compute instance on GPU %2u GPU instance ID %2u",
+                        gpu.index, gi_id);
     printf("Successfully created compute instance ID %2u on GPU %2u GPU instance ID %2u using profile %s "
            "(ID %2u)\n",
            made.id, gpu.index, gi_id, best.name, best.id);
@@ -63,9 +63,11 @@ static int create_instances(struct gpu gpu, const struct options *options) {
         struct gi_profile_info profile;
         struct gi_info made;
         handle gi;
-        int error = find_profile(gpu, name, &profile) ? create_at(gpu, profile.id, start, &gi) : INVALID_ARGUMENT;
+        int error =
+            find_profile(gpu, name, &profile) ? create_at(gpu, profile.id, start, &gi) : INVALID_ARGUMENT;
         if (error || (error = nvmlGpuInstanceGetInfo(gi, &made)))
-            return complain(error, "Unable to create a GPU instance on GPU %2u using profile %s", gpu.index, name);
+            return complain(error, "Unable to create a GPU instance on GPU %2u using profile %s", gpu.index,
+                            name);
         printf("Successfully created GPU instance ID %2u on GPU %2u using profile %s (ID %2u)\n", made.id,
                gpu.index, profile.name, profile.id);
         if (options->with_compute && (error = create_compute(gpu, gi, made.id, NULL))) return error;
@@ -106,8 +108,9 @@ static int destroy_computes(struct gpu gpu, handle gi, uint32_t gi_id, uint32_t 
         ++*found;
         int error = nvmlComputeInstanceDestroy(ci);
         if (error)
-            return complain(error, "Unable to destroy compute instance ID %2u from GPU %2u GPU instance ID %2u",
-                            id, gpu.index, gi_id);
+            return complain(error,
+                            "Unable to destroy compute instance ID %2u from GPU %2u GPU instance ID %2u", id,
+                            gpu.index, gi_id);
         printf("Successfully destroyed compute instance ID %2u from GPU %2u GPU instance ID %2u\n", id,
                gpu.index, gi_id);
     }
@@ -168,7 +171,8 @@ int run_mig(const struct options *options, const uint32_t *indexes, uint32_t cou
         if (!enabled++) {
             if (options->list_profiles)
                 puts("| GPU  Name                 ID  Free/Total     GiB   SM  CE DEC ENC JPEG OFA |");
-            if (options->list_instances) puts("| GPU  Name                Profile ID  Instance ID  Start:Size |");
+            if (options->list_instances)
+                puts("| GPU  Name                Profile ID  Instance ID  Start:Size |");
         }
         if ((error = act_on_card(gpu, options, &found))) status = error;
     }

@@ -53,7 +53,9 @@ int card_read(const char *root, uint32_t slot, struct card *card) {
     return read_only(card_lock(root, slot, false, card));
 }
 
-bool host_commit(int fd, const struct host *host) { return pwrite(fd, host, sizeof *host, 0) == sizeof *host; }
+bool host_commit(int fd, const struct host *host) {
+    return pwrite(fd, host, sizeof *host, 0) == sizeof *host;
+}
 
 bool card_commit(const char *root, int fd, struct card *card) {
     card->unpublished = 1;
