@@ -67,7 +67,11 @@ def _run(options: argparse.Namespace, api: Api, loops: Loops) -> None:
     def ready() -> tuple[bool, str]:
         if not plugin.registered:
             return False, "not registered with the kubelet"
-        return publisher.has_published, node.summary() if publisher.has_published else "not published yet"
+        if not publisher.has_published:
+            return False, "the slices are not published yet"
+        if not node.kept_house.is_set():
+            return False, "the CDI specs are not rewritten yet"
+        return True, node.summary()
 
     try:
         node.start(loops)

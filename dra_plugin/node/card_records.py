@@ -1,11 +1,14 @@
 """What is remembered about each card. The baseline is kept here, not per claim: a second claim would
 take the first one's changes for the original state."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
 from dra_plugin.node.records import CardRecord, Store
 from partition.cards import Card
+
+log = logging.getLogger(__name__)
 
 
 class CardRecords:
@@ -16,9 +19,9 @@ class CardRecords:
         self._boot_id = boot_id
         records, unreadable = self._store.load()
         self._records = {record.address: record for record in records}
-        for address in unreadable:  # only the baseline is lost: the card stays in the mode that it is in
-            self._store.keep_copy(address)
-            self._store.delete(address)
+        for key in unreadable:  # only the baseline is lost: the card stays in the mode that it is in
+            self._store.keep_copy(key)
+            self._store.delete(key)
 
     def get(self, card: Card) -> CardRecord:
         record = self._records.get(card.address)
@@ -31,3 +34,11 @@ class CardRecords:
     def put(self, record: CardRecord) -> None:
         self._store.save(record)
         self._records[record.address] = record
+
+    def put_if_possible(self, record: CardRecord) -> None:
+        """For what can be learnt again from the card: a full disk must not fail a release."""
+        self._records[record.address] = record
+        try:
+            self._store.save(record)
+        except OSError as error:
+            log.warning("The record of card %s is out of date on disk: %s", record.address, error)

@@ -97,6 +97,6 @@ class Hardware:
         if goal.restore_mode is not None and is_in_mode(outcome.card, goal.restore_mode):
             updated = replace(updated, baseline_partitioned=None)
         if updated != record:
-            self._records.put(updated)
+            self._records.put_if_possible(updated)
         outcome.card = self._inventory.note(slot, outcome.card)
         return outcome

@@ -14,6 +14,7 @@ from typing import Generic, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from dra_plugin.model.claims import ClaimRef, Holding
+from dra_plugin.model.names import card_name
 from dra_plugin.model.refusal import quoted
 from dra_plugin.node.files import TEMPORARY, sync_folder, write_atomically
 
@@ -57,7 +58,7 @@ class CardRecord:
 
     @property
     def key(self) -> str:
-        return self.address
+        return card_name(self.address)
 
 
 R = TypeVar("R", ClaimRecord, CardRecord)

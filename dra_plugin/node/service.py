@@ -62,28 +62,29 @@ class Node:
         self._settings = settings
         self._changed = changed
         self._recovered = threading.Event()
+        self.kept_house = threading.Event()  # the CDI specs have been rewritten since the start
         ledger = Ledger(settings.state_dir / "claims", changed)
         cards = CardRecords(settings.state_dir / "cards", host.boot_id())
         inventory = Inventory(Bus(host), vendors, cards, changed)
         hardware = Hardware(host, inventory, ledger, cards)
         specs = Specs(settings.cdi_dir)
-        self._parts = Parts(settings.pool, cluster, inventory, ledger, hardware, specs, Locks("claim"))
+        self.parts = Parts(settings.pool, cluster, inventory, ledger, hardware, specs, Locks("claim"))
 
     def start(self, loops: Loops) -> None:
         """Returns at once. Nothing on a card is destroyed that was not already being released."""
-        self._parts.inventory.start(loops, self._settings.poll_interval_s)
+        self.parts.inventory.start(loops, self._settings.poll_interval_s)
         loops.start("housekeeping", lambda: self._keep_house(loops))
 
     def offers(self, terms: Terms) -> list[CardOffers] | None:
         """None while too little is known: publishing then would take offers away for no reason."""
-        slots = self._parts.inventory.slots()
+        slots = self.parts.inventory.slots()
         if not self._recovered.is_set() or not all(slot.tried.is_set() for slot in slots):
             return None
-        entries = self._parts.ledger.entries()
+        entries = self.parts.ledger.entries()
         return [offers_of(card, not s.problem, entries, terms) for s in slots if (card := s.card)]
 
     def summary(self) -> str:
-        slots = self._parts.inventory.slots()
+        slots = self.parts.inventory.slots()
         lines = (
             f"{s.pci.address}: {s.problem or (s.card and s.card.product_name) or 'not read yet'}"
             for s in slots
@@ -91,7 +92,7 @@ class Node:
         return "\n".join(lines) or "no GPU on this node"
 
     def prepare(self, ref: ClaimRef, deadline: Deadline) -> list[PreparedDevice]:
-        parts = self._parts
+        parts = self.parts
         with self._call("prepare", metrics.PREPARE_SECONDS, ref, deadline) as holdings:
             claim = parts.cluster.claim(ref, deadline)
             terms = parts.cluster.terms(deadline)
@@ -110,7 +111,7 @@ class Node:
 
     def unprepare(self, ref: ClaimRef, deadline: Deadline) -> None:
         """Succeeds for a claim that was never prepared: the kubelet unprepares failed prepares too."""
-        parts = self._parts
+        parts = self.parts
         with self._call("unprepare", metrics.UNPREPARE_SECONDS, ref, deadline) as holdings:
             if record := parts.ledger.get(ref.uid):
                 holdings.extend(record.holdings)
@@ -133,7 +134,7 @@ class Node:
             subject = f"claim {ref}"
             if not self._recovered.wait(deadline.left):
                 raise Refusal(Reason.UNAVAILABLE, "an unreadable record is being rebuilt from the API server")
-            with self._parts.claim_locks.hold([ref.uid], deadline):
+            with self.parts.claim_locks.hold([ref.uid], deadline):
                 yield holdings
             result = "success"
         except Exception as error:
@@ -149,14 +150,14 @@ class Node:
         if isinstance(error, Refusal):
             return error
         if isinstance(error, HardwareError):
-            return self._parts.hardware.refusal(error)
+            return self.parts.hardware.refusal(error)
         if isinstance(error, OSError):
             return Refusal(Reason.UNAVAILABLE, f"the node could not write its state: {error}")
         log.error("Unexpected error", exc_info=error)
         return Refusal(Reason.INTERNAL, f"{type(error).__name__} in the GPU plugin; the node's log has more")
 
     def _keep_house(self, loops: Loops) -> None:
-        parts = self._parts
+        parts = self.parts
         pause = self._settings.poll_interval_s * _POLLS_PER_HOUSEKEEPING
         while parts.ledger.unreadable:
             try:
@@ -175,4 +176,5 @@ class Node:
         housekeeping = Housekeeping(parts, self._settings.release_grace_s)
         while not loops.stopping.is_set():
             housekeeping.run_once()
+            self.kept_house.set()
             loops.stopping.wait(pause)

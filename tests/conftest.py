@@ -1,0 +1,53 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from hack.sim import MODELS, Simulator
+from partition.discovery import Bus
+from partition.nvidia.adapter import Nvidia
+from tests.support.machine import host_of
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail if any test is skipped")
+
+
+def pytest_runtest_setup(item):
+    if os.geteuid() != 0 and (item.get_closest_marker("root") or item.get_closest_marker("lab")):
+        pytest.skip("needs root")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def simulate(tmp_path):
+    """Makes simulated hosts. Harm done to any of them fails the test."""
+    made = []
+
+    def make(gpus="H100-80GB", **options):
+        made.append(Simulator.create(tmp_path / f"host{len(made)}", gpus, **options))
+        return made[-1]
+
+    yield make
+    assert [harm for sim in made for harm in sim.report()["harm"]] == []
+
+
+@pytest.fixture(scope="session")
+def cards(tmp_path_factory):
+    """One reading of each model, as the product makes it."""
+    sim = Simulator.create(tmp_path_factory.mktemp("models") / "host", ",".join(MODELS))
+    host = host_of(sim)
+    nvidia = Nvidia(host, hook=None)
+    devices = {device.address: device for device in Bus(host).scan()}
+    yield {model: nvidia.read(devices[address]) for model, address in zip(MODELS, sim.addresses, strict=True)}
+    nvidia.close()

@@ -1,0 +1,113 @@
+"""The wire, with messages written byte by byte so that the stubs are not checked against themselves."""
+
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import pytest
+
+from dra_plugin.kubelet.plugin import KubeletPlugin, SocketError, plugin_dir
+from dra_plugin.model.claims import PreparedDevice
+from dra_plugin.model.refusal import Reason, Refusal
+from tests.support.waiting import eventually
+
+DRA = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/"
+
+
+def field(number, *parts):
+    data = b"".join(part.encode() if isinstance(part, str) else part for part in parts)
+    assert len(data) < 128
+    return bytes([number << 3 | 2, len(data)]) + data
+
+
+def claims(*names):
+    return b"".join(field(1, field(1, "team"), field(2, f"uid-{name}"), field(3, name)) for name in names)
+
+
+class Driver:
+    def __init__(self):
+        self.entered = threading.Event()
+        self.proceed = threading.Event()
+
+    def prepare(self, ref, deadline):
+        self.unprepare(ref, deadline)
+        return [PreparedDevice("gpu", "node-1", "card", "a/b=c")]
+
+    def unprepare(self, ref, deadline):
+        if ref.name == "bad":
+            raise Refusal(Reason.CLAIM_GONE, "why")
+        if ref.name == "slow":
+            self.entered.set()
+            self.proceed.wait(deadline.left)
+
+
+@pytest.fixture
+def served():
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own folders are too long for a socket
+        root, driver = Path(folder), Driver()
+        (root / "plugins_registry").mkdir()
+        plugin_dir(root).mkdir(parents=True)
+        plugin = KubeletPlugin(root, driver)
+        plugin.start()
+
+        def call(method, request):
+            socket = (
+                plugin_dir(root) / "dra.sock"
+                if method.startswith(DRA)
+                else next(root.glob("plugins_registry/*"))
+            )
+            with grpc.insecure_channel(f"unix:{socket}") as channel:
+                return channel.unary_unary(method)(request, timeout=30)
+
+        yield plugin, driver, call
+        plugin.stop(0)
+
+
+def test_registration_names_the_driver_and_its_socket(served):
+    plugin, _, call = served
+    info = call("/pluginregistration.Registration/GetInfo", b"")
+    assert info.startswith(field(1, "DRAPlugin") + field(2, "gpu.deckhouse.io"))
+    assert info.endswith(b"/plugins/gpu.deckhouse.io/dra.sock" + field(4, "v1.DRAPlugin"))
+    assert not plugin.registered
+    call("/pluginregistration.Registration/NotifyRegistrationStatus", b"\x08\x01")
+    assert plugin.registered
+
+
+def test_each_claim_of_a_call_gets_its_own_answer(served):
+    _, _, call = served
+    device = field(1, field(1, "gpu"), field(2, "node-1"), field(3, "card"), field(4, "a/b=c"))
+
+    answer = call(DRA + "NodePrepareResources", claims("good", "bad"))
+    assert field(1, field(1, "uid-good"), field(2, device)) in answer
+    assert field(1, field(1, "uid-bad"), field(2, field(2, "ClaimGone: why"))) in answer
+
+    answer = call(DRA + "NodeUnprepareResources", claims("good", "bad"))
+    assert field(1, field(1, "uid-good"), field(2)) in answer
+    assert field(1, field(1, "uid-bad"), field(2, field(1, "ClaimGone: why"))) in answer
+
+
+def test_too_many_claims_are_refused_at_once(served):
+    with pytest.raises(grpc.RpcError, match="the limit is 256"):
+        served[2](DRA + "NodePrepareResources", claims(*map(str, range(257))))
+
+
+def test_stopping_lets_a_running_call_finish(served):
+    plugin, driver, call = served
+    with ThreadPoolExecutor(2) as pool:
+        running = pool.submit(call, DRA + "NodePrepareResources", claims("slow"))
+        assert driver.entered.wait(30)
+        pool.submit(plugin.stop, 30)
+        eventually(plugin.missing_sockets)
+        driver.proceed.set()
+    assert b"a/b=c" in running.result()
+
+
+def test_a_wrong_or_overlong_kubelet_root_is_named(tmp_path):
+    root = tmp_path / ("x" * 80)
+    with pytest.raises(SocketError, match="is --kubelet-root right"):
+        KubeletPlugin(root, Driver()).start()
+    (root / "plugins_registry").mkdir(parents=True)
+    with pytest.raises(SocketError, match="over 107 bytes"):
+        KubeletPlugin(root, Driver()).start()
