@@ -1,6 +1,6 @@
 """Builds the plugin's image from deploy/Dockerfile, and the workload image, with buildah.
 
-Each is exported to an OCI directory named after its inputs, so an unchanged image costs nothing.
+Each is exported with a digest of its inputs, so an unchanged image costs nothing.
 Runs inside the lab's namespaces, where buildah's traces in /run and /var/lib go with the lab.
 """
 
@@ -8,6 +8,7 @@ import json
 import resource
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from hack.cluster import layout, packages, rootfs, runtime
 from hack.cluster.steps import digest, is_made, make_once, remove, run, say
@@ -19,6 +20,7 @@ _WORKLOAD_COMMAND = ["sh", "-c", "trap 'exit 0' TERM INT; sleep infinity & wait"
 _DOCKERFILE = layout.CHECKOUT / "deploy/Dockerfile"
 _STORE = layout.IMAGES / "store"
 _KEPT = _STORE / "kept.json"
+_ARCHIVE = "image.tar"
 _SCRATCH = layout.STATE / "build"
 _PYTHON_BASE = "localhost/python-base"
 _TOOLKIT_BASE = "localhost/toolkit-base"
@@ -34,8 +36,8 @@ def load() -> str:
     make_once(layout.IMAGES / "workload", basis, _export_workload)
     if not is_made(layout.IMAGES / "plugin", tag):
         _export_plugin(layout.IMAGES / "plugin", tag)
-    runtime.load(layout.IMAGES / "workload", runtime.SANDBOX_IMAGE, *_WORKLOAD_ALIASES)
-    runtime.load(layout.IMAGES / "plugin", f"{PLUGIN_REPOSITORY}:{tag}")
+    runtime.load(layout.IMAGES / "workload" / _ARCHIVE, runtime.SANDBOX_IMAGE, *_WORKLOAD_ALIASES)
+    runtime.load(layout.IMAGES / "plugin" / _ARCHIVE, f"{PLUGIN_REPOSITORY}:{tag}")
     return tag
 
 
@@ -99,7 +101,8 @@ def _build_from_files(name: str, fill: Callable[[Path], None], *instructions: st
 
 
 def _export(name: str, directory: Path) -> None:
-    _buildah("push", _policy(), "--disable-compression", name, f"oci:{directory}:{name}")
+    # Of buildah's formats this one is not compressed, which would cost seconds each way.
+    _buildah("push", _policy(), name, f"docker-archive:{directory / _ARCHIVE}:{name}")
 
 
 def _export_workload(directory: Path) -> None:
@@ -125,16 +128,16 @@ def _export_plugin(directory: Path, tag: str) -> None:
     _prune()
 
 
-def _stored_images() -> list[dict[str, str]]:
-    return json.loads(_buildah("images", "--all", "--json", "--no-trunc")) or []
+def _stored_images() -> list[dict[str, Any]]:
+    return json.loads(_buildah("images", "--all", "--json")) or []
 
 
 def _prune() -> None:
     """The first build's images stay, as the cache of the slow steps; every later build's go."""
-    stored = [image["id"].removeprefix("sha256:") for image in _stored_images()]
+    _buildah("rm", "--all")  # the containers of an interrupted build
     if not _KEPT.exists():
-        _KEPT.write_text(json.dumps(stored))
-    kept = set(json.loads(_KEPT.read_text()))
+        _KEPT.write_text(json.dumps([image["id"] for image in _stored_images()]))
+    kept = json.loads(_KEPT.read_text())
     # Removing an image takes its unnamed parents along, so look again after each.
-    while extra := [i["id"] for i in _stored_images() if i["id"].removeprefix("sha256:") not in kept]:
+    while extra := [image["id"] for image in _stored_images() if image["id"] not in kept]:
         _buildah("rmi", "--force", extra[0])

@@ -71,8 +71,15 @@ def reboot() -> None:
     runtime.start()
     kubelet.start()
     kubelet.wait_until_ready()
+    wait_for("the kubelet to notice the dead containers", lambda: not _has_stale_status())
     if plugin.is_installed() and not plugin.is_held_down():
         plugin.wait_until_ready(restarts + 1)
+
+
+def _has_stale_status() -> bool:
+    pods = api.items("/api/v1/pods")
+    containers = [each for pod in pods for each in pod["status"].get("containerStatuses", [])]
+    return any("running" in each["state"] and not runtime.container_pids(each) for each in containers)
 
 
 def _slices() -> set[str]:

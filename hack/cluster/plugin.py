@@ -59,8 +59,7 @@ def _container(pod: api.Object) -> api.Object:
 
 
 def _pids(pod: api.Object) -> set[int]:
-    container = _container(pod).get("containerID", "").removeprefix("containerd://")
-    return runtime.container_pids(container) if container else set()
+    return runtime.container_pids(_container(pod))
 
 
 def _page(pod: api.Object, path: str) -> str | None:
@@ -99,7 +98,7 @@ def wait_until_ready(allowed_restarts: int = 0) -> None:
         hopeless = container.get("state", {}).get("waiting", {}).get("reason") == "ErrImageNeverPull"
         if hopeless or container.get("restartCount", 0) > allowed_restarts:
             raise LabError(f"the plugin does not start. {diagnosis()}")
-        # After a reboot the pod's status is stale for a while, so ask the process too.
+        # The pod's status lags, so ask the process too.
         return api.is_marked_ready(pod) and bool(_pids(pod)) and _page(pod, "/readyz") is not None
 
     wait_for("the plugin to be ready", is_ready, diagnosis)

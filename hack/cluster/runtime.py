@@ -2,12 +2,11 @@
 
 import json
 import socket
-import subprocess
 from pathlib import Path
 
-from hack.cluster import cgroups, layout, packages, services
-from hack.cluster.errors import LabError, log_tail, tail
-from hack.cluster.steps import wait_for
+from hack.cluster import api, cgroups, layout, packages, services
+from hack.cluster.errors import log_tail
+from hack.cluster.steps import run, wait_for
 
 SANDBOX_IMAGE = "lab.local/workload:1"
 _CONFIG = layout.CONFIG / "containerd.toml"
@@ -104,19 +103,18 @@ def _container_parents() -> list[Path]:
     return [hierarchy.mount_point / cgroups.CONTAINERS for hierarchy in cgroups.hierarchies()]
 
 
-def container_pids(container: str) -> set[int]:
-    """Empty once the container has ended."""
-    return set().union(*(cgroups.members(parent / container) for parent in _container_parents()))
+def container_pids(status: api.Object) -> set[int]:
+    """The processes of an entry in a pod's containerStatuses; none once it has ended."""
+    container = status.get("containerID", "").removeprefix("containerd://")
+    return {
+        pid for parent in _container_parents() if container for pid in cgroups.members(parent / container)
+    }
 
 
-def load(oci_directory: Path, *names: str) -> None:
-    """Imports an image that carries the first name, and gives it the others too."""
-    ctr = [str(packages.program("ctr")), "--namespace=k8s.io", "images"]
-    if names[0] in subprocess.check_output([*ctr, "list", "--quiet"], text=True).split():
-        return
-    with subprocess.Popen(["tar", "-cC", oci_directory, "."], stdout=subprocess.PIPE) as archive:
-        done = subprocess.run([*ctr, "import", "-"], stdin=archive.stdout, capture_output=True, check=False)
-    if done.returncode == 0 and names[1:]:
-        done = subprocess.run([*ctr, "tag", *names], capture_output=True, check=False)
-    if done.returncode:
-        raise LabError(f"cannot import {names[0]}:\n{tail(done.stderr.decode())}")
+def load(archive: Path, name: str, *aliases: str) -> None:
+    """Imports the image unless containerd has one of that name."""
+    images = (packages.program("ctr"), "--namespace=k8s.io", "images")
+    if name not in run(*images, "list", "--quiet").split():
+        run(*images, "import", archive)
+        if aliases:
+            run(*images, "tag", "--force", name, *aliases)

@@ -1,0 +1,123 @@
+"""The lab leaves the machine as it found it. These tests end any lab that is running."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from hack.cluster import layout, unexpected_exits
+from hack.cluster.errors import LabError
+from hack.cluster.steps import wait_for
+
+pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]  # the first `up` fetches and builds
+
+LAB = Path(__file__).parents[2] / "hack/lab"
+SYSCTLS = (
+    *("vm/overcommit_memory", "vm/panic_on_oom", "kernel/panic", "kernel/panic_on_oops", "kernel/hostname"),
+    *("kernel/keys/root_maxkeys", "kernel/keys/root_maxbytes", "net/ipv4/ip_forward"),
+)
+OFTEN_WRITTEN = (
+    *("/var/lib/kubelet", "/var/lib/containerd", "/var/lib/containers", "/var/lib/cni", "/var/log/pods"),
+    *("/run/containerd", "/run/cdi", "/opt/containerd", "/etc/cni", "/etc/cdi", "/usr/libexec/kubernetes"),
+    *("~/.kube", "~/.config/helm", "~/.cache/helm"),
+)
+
+
+def lab(*arguments, **options):
+    return subprocess.run([LAB, *arguments], capture_output=True, text=True, check=False, **options)
+
+
+def output(*arguments, **options):
+    done = lab(*arguments, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def traces():
+    return {
+        "mounts": Path("/proc/self/mountinfo").read_text(),
+        "cgroups": [path for path, _, _ in os.walk("/sys/fs/cgroup") if "gpu-dra" in path or "k8s" in path],
+        "sysctls": [Path("/proc/sys", name).read_text() for name in SYSCTLS],
+        "links": sorted(os.listdir("/sys/class/net")),
+        "files": [path for path in OFTEN_WRITTEN if Path(path).expanduser().exists()],
+        "state": layout.STATE.exists(),
+    }
+
+
+def processes_in(namespace):
+    found = []
+    for link in Path("/proc").glob("[0-9]*/ns/pid"):
+        with contextlib.suppress(OSError):
+            if os.readlink(link) == namespace and (link.parents[1] / "cmdline").read_bytes():  # no zombie
+                found.append(link.parents[1].name)
+    return found
+
+
+@pytest.fixture
+def untouched():
+    output("down")
+    yield traces()
+    output("down")
+
+
+def check_exec(directory):
+    script = 'cat; pwd; echo "${PYTHONPATH-unset} $PATH"; exit 7'
+    done = lab("exec", "--", "sh", "-c", script, input="from stdin\n", cwd=directory)
+    assert done.returncode == 7
+    assert done.stdout.startswith(f"from stdin\n{directory}\nunset ")
+    assert f"{layout.CACHE}/venv-" not in done.stdout
+    assert lab("exec", "--", "no-such-command").returncode == 127
+
+    script = "trap 'exit 9' TERM; echo ready; sleep infinity & wait"
+    with subprocess.Popen([LAB, "exec", "--", "sh", "-c", script], stdout=subprocess.PIPE) as running:
+        running.stdout.readline()
+        running.send_signal(signal.SIGTERM)
+        assert running.wait() == 9
+
+
+def check_plugin_stays_down_until_started():
+    pid = output("plugin", "pid")
+    assert "gpu-dra" in output("exec", "--", "cat", f"/proc/{pid}/cmdline")
+    output("plugin", "kill")
+    assert output("exec", "--", "kubectl", "get", "pods", "--namespace=gpu-dra", "--output=name") == ""
+    assert "not running" in lab("plugin", "pid").stderr
+    output("plugin", "start")
+    assert output("plugin", "pid") != pid
+    assert "gpu_dra_" in output("plugin", "metrics")
+
+
+def check_a_dead_scheduler_is_reported():
+    assert json.loads(output("status"))["exited"] == {}
+    watcher = (layout.STATE / "scheduler.session").read_text().split()[0]
+    output("exec", "--", "sh", "-c", f"kill -9 $(grep -l '^PPid:.{watcher}$' /proc/*/status | cut -d/ -f3)")
+    with contextlib.suppress(LabError):  # its own way of noticing the exit
+        wait_for("the exit to be recorded", unexpected_exits)
+    assert unexpected_exits() == {"scheduler": 128 + signal.SIGKILL}
+    assert lab("status").returncode == 1
+    assert "scheduler has exited" in lab("reset").stderr
+
+
+def test_a_used_lab_leaves_nothing_behind(untouched, tmp_path):
+    output("up", "--gpus", "T4")
+    assert traces() | {"cgroups": [], "state": False} == untouched | {"cgroups": []}
+    assert "already up" in lab("up").stderr
+    namespace = output("exec", "--", "readlink", "/proc/self/ns/pid")
+    assert processes_in(namespace)
+    check_exec(tmp_path)
+    check_plugin_stays_down_until_started()
+    check_a_dead_scheduler_is_reported()
+
+    output("down")
+    assert processes_in(namespace) == []
+    assert traces() == untouched
+
+
+def test_a_failed_start_shows_the_log_and_cleans_up(untouched):
+    done = lab("up", "--set", "logLevel=loud")
+    assert done.returncode == 1
+    assert "'loud' is none of" in done.stderr
+    assert traces() == untouched
