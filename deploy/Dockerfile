@@ -1,8 +1,9 @@
-# From the checkout's root: docker build -f deploy/Dockerfile -t gpu-dra .
+# From the checkout's root: docker build -f deploy/Dockerfile --build-arg TOOLKIT_IMAGE=... -t gpu-dra .
 
 # Needs Python in /usr/local with pip, glibc (NVIDIA's libraries are loaded from the host), ldconfig and libudev.
-ARG PYTHON_IMAGE=docker.io/library/python:3.13-slim-trixie
-ARG TOOLKIT_IMAGE=nvcr.io/nvidia/k8s/container-toolkit:v1.19.1
+ARG PYTHON_IMAGE=python:3.13-slim-trixie
+# NVIDIA's nvidia/k8s/container-toolkit:v1.19.1, from its NGC catalog or your mirror. It holds the CDI hook.
+ARG TOOLKIT_IMAGE
 
 FROM ${TOOLKIT_IMAGE} AS toolkit
 

@@ -25,7 +25,7 @@ from partition.nvidia.adapter import Nvidia
 
 log = logging.getLogger(__name__)
 
-_DRAIN_S = 20.0  # inside the 30 s that a pod gets to stop
+_DRAIN_S = 45.0  # as long as the kubelet waits for a call
 _LOCK_RETRY_S = 0.2
 
 
@@ -57,7 +57,7 @@ def _run(options: argparse.Namespace, api: Api, loops: Loops) -> None:
     publisher = Publisher(api, name, cluster)
     settings = Settings(name, state_dir, options.cdi_dir, options.poll_interval, options.release_grace)
     node = Node(settings, host, [nvidia], cluster, publisher.wake)
-    plugin = KubeletPlugin(options.kubelet_root, node)
+    plugin = KubeletPlugin(options.kubelet_root, node, publisher.wake)
 
     def alive() -> tuple[bool, str]:
         faults = [f"the {thread} thread crashed" for thread in loops.crashed]
@@ -75,7 +75,8 @@ def _run(options: argparse.Namespace, api: Api, loops: Loops) -> None:
 
     try:
         node.start(loops)
-        publisher.start(loops, node.offers)
+        # A pod scheduled before the kubelet knows us would fail its prepare and lose a minute.
+        publisher.start(loops, lambda terms: node.offers(terms) if plugin.registered else None)
         plugin.start()
         try:
             serve_http(options.http_address, {"/healthz": alive, "/readyz": ready})

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,8 +33,9 @@ def plugin_dir(kubelet_root: Path) -> Path:
 class KubeletPlugin:
     """One per node: a server that stops removes its socket, even if another has bound it since."""
 
-    def __init__(self, kubelet_root: Path, driver: Driver) -> None:
+    def __init__(self, kubelet_root: Path, driver: Driver, on_registered: Callable[[], None]) -> None:
         self.registered = False
+        self._on_registered = on_registered
         self._driver = driver
         self._dra_socket = plugin_dir(kubelet_root) / "dra.sock"
         self._registration_socket = kubelet_root / "plugins_registry" / f"{DRIVER}-reg.sock"
@@ -67,6 +69,7 @@ class KubeletPlugin:
         self.registered = status.plugin_registered
         if status.plugin_registered:
             log.info("Registered with the kubelet")
+            self._on_registered()
         else:
             log.error("The kubelet refused the registration: %s", status.error)
         return registration_pb2.RegistrationStatusResponse()

@@ -4,9 +4,11 @@ Each is exported with a digest of its inputs, so an unchanged image costs nothin
 Runs inside the lab's namespaces, where buildah's traces in /run and /var/lib go with the lab.
 """
 
+import io
 import json
 import resource
-from collections.abc import Callable
+import tarfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from hack.cluster import layout, packages, rootfs, runtime
 from hack.cluster.steps import digest, is_made, make_once, remove, run, say
 
 PLUGIN_REPOSITORY = "lab.local/gpu-dra"
-_WORKLOAD_ALIASES = ("docker.io/nvidia/cuda:12.8.0-devel-ubuntu24.04", "docker.io/library/busybox:1.36")
+_WORKLOAD_ALIASES = ("nvidia/cuda:12.8.0-devel-ubuntu24.04", "busybox:1.36", "ubuntu:24.04")
 _WORKLOAD_COMMAND = ["sh", "-c", "trap 'exit 0' TERM INT; sleep infinity & wait"]
 
 _DOCKERFILE = layout.CHECKOUT / "deploy/Dockerfile"
@@ -36,7 +38,7 @@ def load() -> str:
     make_once(layout.IMAGES / "workload", basis, _export_workload)
     if not is_made(layout.IMAGES / "plugin", tag):
         _export_plugin(layout.IMAGES / "plugin", tag)
-    runtime.load(layout.IMAGES / "workload" / _ARCHIVE, runtime.SANDBOX_IMAGE, *_WORKLOAD_ALIASES)
+    runtime.load(layout.IMAGES / "workload" / _ARCHIVE, runtime.SANDBOX_IMAGE)
     runtime.load(layout.IMAGES / "plugin" / _ARCHIVE, f"{PLUGIN_REPOSITORY}:{tag}")
     return tag
 
@@ -108,6 +110,18 @@ def _export(name: str, directory: Path) -> None:
 def _export_workload(directory: Path) -> None:
     _build_from_files(runtime.SANDBOX_IMAGE, rootfs.workload, f"CMD {json.dumps(_WORKLOAD_COMMAND)}")
     _export(runtime.SANDBOX_IMAGE, directory)
+    _add_tags(directory / _ARCHIVE, _WORKLOAD_ALIASES)
+
+
+def _add_tags(archive: Path, tags: Sequence[str]) -> None:
+    """The import expands a short name in the manifest as a pod's is. The last manifest counts."""
+    with tarfile.open(archive) as old:
+        (image,) = json.load(old.extractfile("manifest.json") or io.BytesIO())
+    content = json.dumps([image | {"RepoTags": [*image["RepoTags"], *tags]}]).encode()
+    entry = tarfile.TarInfo("manifest.json")
+    entry.size = len(content)
+    with tarfile.open(archive, "a") as new:
+        new.addfile(entry, io.BytesIO(content))
 
 
 def _export_plugin(directory: Path, tag: str) -> None:

@@ -111,10 +111,8 @@ def container_pids(status: api.Object) -> set[int]:
     }
 
 
-def load(archive: Path, name: str, *aliases: str) -> None:
+def load(archive: Path, name: str) -> None:
     """Imports the image unless containerd has one of that name."""
     images = (packages.program("ctr"), "--namespace=k8s.io", "images")
     if name not in run(*images, "list", "--quiet").split():
         run(*images, "import", archive)
-        if aliases:
-            run(*images, "tag", "--force", name, *aliases)

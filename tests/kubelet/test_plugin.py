@@ -49,7 +49,7 @@ def served():
         root, driver = Path(folder), Driver()
         (root / "plugins_registry").mkdir()
         plugin_dir(root).mkdir(parents=True)
-        plugin = KubeletPlugin(root, driver)
+        plugin = KubeletPlugin(root, driver, lambda: None)
         plugin.start()
 
         def call(method, request):
@@ -107,7 +107,7 @@ def test_stopping_lets_a_running_call_finish(served):
 def test_a_wrong_or_overlong_kubelet_root_is_named(tmp_path):
     root = tmp_path / ("x" * 80)
     with pytest.raises(SocketError, match="is --kubelet-root right"):
-        KubeletPlugin(root, Driver()).start()
+        KubeletPlugin(root, Driver(), lambda: None).start()
     (root / "plugins_registry").mkdir(parents=True)
     with pytest.raises(SocketError, match="over 107 bytes"):
-        KubeletPlugin(root, Driver()).start()
+        KubeletPlugin(root, Driver(), lambda: None).start()

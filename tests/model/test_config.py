@@ -77,8 +77,11 @@ WORDS = (
             "memoryLimit",
             "80%",
             "1e99Ei",
+            "defaultPerDevicePinnedMemoryLimit",
+            "defaultActiveThreadPercentage",
+            "0",
+            "[key]",
         ]
-        + ["defaultPerDevicePinnedMemoryLimit", "defaultActiveThreadPercentage", "0", "[key]"]
     )
     | st.text()
 )

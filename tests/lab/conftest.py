@@ -1,0 +1,43 @@
+import pytest
+
+from hack import cluster
+from tests.support.lab import Lab
+from tests.support.manifests import ANY_CLASS
+
+
+class Labs:
+    """Keeps one cluster between tests, since only a change of gates needs another."""
+
+    def __init__(self):
+        self.lab = Lab()
+        self.gates = None
+
+    def fresh(self, gpus, *options, gates="all"):
+        if gates != self.gates:
+            self.down()
+        self.lab.run("reset" if self.gates else "up", "--gpus", gpus, "--gates", gates, *options)
+        self.gates = gates
+        self.lab.apply(ANY_CLASS)
+        return self.lab
+
+    def down(self):
+        if self.gates:  # a lab that someone else started is not ours to end
+            self.gates = None
+            self.lab.run("down")
+
+
+@pytest.fixture(scope="package")
+def labs():
+    labs = Labs()
+    yield labs
+    labs.down()
+
+
+@pytest.fixture
+def fresh_lab(labs):
+    """A node with new cards. Harm to one, or a component that exits, fails the test."""
+    yield labs.fresh
+    if labs.gates:
+        assert labs.lab.sim.report()["harm"] == []
+        assert cluster.unexpected_exits() == {}
+        assert "Traceback" not in labs.lab.run("plugin", "logs")

@@ -1,0 +1,92 @@
+"""Our slices on the real API server, and under the real scheduler."""
+
+import pytest
+
+from hack.sim import MODELS
+from tests.support.claims import CARD
+from tests.support.manifests import WHOLE, has, mig, request, workload
+
+pytestmark = pytest.mark.lab
+
+PCI = "0000:3b:00.0"
+
+
+def test_the_api_server_stores_every_model_unchanged_on_a_node_of_16_cards(fresh_lab):
+    keys = [*MODELS, *["RTX-PRO-6000"] * (16 - len(MODELS))]
+    lab = fresh_lab(",".join(keys))
+
+    assert len(lab.offers()) == sum(1 + sum(len(p.starts) for p in MODELS[key].profiles) for key in keys)
+    assert {item["spec"]["pool"]["resourceSliceCount"] for item in lab.get("resourceslices")} == {16}
+    assert "with changes of its own" not in lab.run("plugin", "logs")
+    assert lab.metric("gpu_dra_slice_writes_total") == 16
+
+
+def test_no_claim_crashes_the_scheduler_or_gets_a_pad(fresh_lab):
+    lab = fresh_lab("H100-80GB:4,T4:4")
+    lab.kubectl("label", "namespace", "default", "--overwrite", "resource.kubernetes.io/admin-access=true")
+    t4, small, pads = has(productName="Tesla T4"), mig("1g.10gb"), has().replace('== "', '!= "')
+    big = {"requests": {"gpu.deckhouse.io/memory": "30Gi"}}
+    cases = {  # the request, and how many devices it gets
+        "four-t4": (request(t4, count=4), 4),
+        "thirty-two": (request(f"({small}) || ({t4})", count=32), 32),
+        "all-whole": (request(WHOLE, allocationMode="All"), 8),
+        "all-small": (request(small, allocationMode="All"), 28),
+        "all-of-all": (request(None, allocationMode="All"), 0),
+        "no-selector": (request(None, count=8), 8),
+        "too-many": (request(t4, count=32), 0),
+        "fallback": ([request(t4, count=5), request(small, count=2)], 2),
+        "by-memory": (request(has(deviceType="partition"), capacity=big), 1),
+        "observer": (request(WHOLE, count=8, adminAccess=True), 8),
+        "pad": (request(pads), 0),
+        "pad-observer": (request(pads, adminAccess=True), 0),
+    }
+    for name, (wanted, count) in cases.items():
+        lab.apply(*workload(name, wanted))
+        assert lab.wait_scheduled(name) == bool(count), name
+        if count:
+            lab.wait_running(name)
+            devices = lab.devices_of(name)
+            assert len({device for device in devices if device.startswith("gpu-")}) == count
+            assert name != "by-memory" or "3g40gb" in devices[0]
+        lab.kubectl("delete", f"pod/{name}", f"resourceclaim/{name}")
+    lab.finish()
+
+
+def test_offers_follow_the_cards_and_the_nodes_labels(fresh_lab):
+    lab = fresh_lab("H100-80GB,T4")
+    everything = lab.offers()
+    node = lab.get("nodes")[0]["metadata"]["name"]
+
+    for fault, cure in (("busy", "idle"), ("lost", "recover")):
+        lab.run("fault", PCI, fault)
+        lab.until(lambda: lab.offers() == {name: not name.startswith(CARD) for name in everything})
+        lab.run("fault", PCI, cure)
+        lab.until(lambda: lab.offers() == everything)
+    assert {item["spec"]["pool"]["generation"] for item in lab.get("resourceslices")} == {1}
+
+    lab.kubectl("label", "node", node, "gpu.deckhouse.io/offers=mig")
+    lab.until(lambda: lab.offers().keys() == {name for name in everything if "mig" in name})
+    lab.kubectl("label", "node", node, "--overwrite", "gpu.deckhouse.io/offers=mgi")
+    lab.wait_event(node, '"mgi" is neither all nor a list of card, mig')
+    lab.kubectl("label", "node", node, "gpu.deckhouse.io/pin-layout=true")
+    lab.until(lambda: lab.offers().keys() == {name for name in everything if "mig" not in name})
+
+
+def test_a_node_with_no_gpu_stays_up_and_says_so(fresh_lab):
+    lab = fresh_lab("none")
+    assert "No GPU found on this node" in lab.run("plugin", "logs")
+    assert (lab.offers(), lab.metric('gpu_dra_cards{state="ready"}')) == ({}, 0)
+
+
+def test_a_node_with_no_driver_says_so_and_serves_once_there_is_one(fresh_lab):
+    lab = fresh_lab("T4", "--driver", "none")
+    pid = lab.run("plugin", "pid")
+    assert f"card {PCI} has no driver bound" in lab.run("plugin", "logs")
+    assert (lab.offers(), lab.metric('gpu_dra_cards{state="no_driver"}')) == ({}, 1)
+
+    lab.apply(*workload("whole", WHOLE))
+    lab.run("driver", "load", "580.65.06")
+    lab.wait_running("whole")
+    assert "Tesla T4" in lab.shell("whole", "nvidia-smi -L")
+    assert lab.run("plugin", "pid") == pid
+    lab.finish()

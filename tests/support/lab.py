@@ -1,0 +1,107 @@
+"""Drives the lab through its command line, as a user would."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from hack import cluster
+from hack.sim import Simulator
+from tests.support.waiting import eventually
+
+CHECKOUT = Path(__file__).parents[2]
+LAB = str(CHECKOUT / "hack/lab")
+
+
+class Lab:
+    def run(self, *arguments, stdin=None):
+        done = subprocess.run([LAB, *arguments], input=stdin, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, f"hack/lab {' '.join(arguments)}\n{done.stdout}{done.stderr}"
+        return done.stdout
+
+    def exec(self, *command, stdin=None):
+        return self.run("exec", "--", *command, stdin=stdin)
+
+    def kubectl(self, *arguments, stdin=None):
+        return self.exec("kubectl", *arguments, stdin=stdin)
+
+    def get(self, *arguments):
+        found = json.loads(self.kubectl("get", "-o", "json", *arguments))
+        return found.get("items", found)
+
+    def apply(self, *objects):
+        self.kubectl(
+            "apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        )
+
+    @property
+    def sim(self):
+        return Simulator(cluster.sim_root())
+
+    def until(self, condition, timeout=90):
+        return eventually(condition, timeout, pause=0.25, explain=self.describe)
+
+    def describe(self):
+        warnings = self.kubectl("get", "events", "--field-selector=type=Warning")
+        return f"{self.kubectl('get', 'pods')}\n{warnings}\n{self.run('plugin', 'logs')[-4000:]}"
+
+    def running(self):
+        ready = (
+            p for p in self.get("pods") if any(c["ready"] for c in p["status"].get("containerStatuses", []))
+        )
+        return {pod["metadata"]["name"] for pod in ready}
+
+    def wait_running(self, *names):
+        self.until(lambda: set(names) <= self.running())
+
+    def wait_scheduled(self, name):
+        """True if the scheduler bound the pod, False if it found no place for it."""
+
+        def verdict():
+            conditions = self.get("pod", name)["status"].get("conditions", [])
+            return next((c["status"] for c in conditions if c["type"] == "PodScheduled"), None)
+
+        return self.until(verdict) == "True"
+
+    def wait_event(self, name, text):
+        def found():
+            events = self.get("events", f"--field-selector=involvedObject.name={name}")
+            return next((event["message"] for event in events if text in event["message"]), None)
+
+        return self.until(found)
+
+    def shell(self, pod, script):
+        return self.kubectl("exec", pod, "--", "sh", "-c", script)
+
+    def devices_of(self, claim):
+        results = self.get("resourceclaim", claim)["status"]["allocation"]["devices"]["results"]
+        return [result["device"] for result in results]
+
+    def offers(self):
+        """Whether each published offer can be allocated, by name."""
+        found = {}
+        for spec in (item["spec"] for item in self.get("resourceslices")):
+            has = {s["name"]: s["counters"] for s in spec.get("sharedCounters", [])}
+            for device in spec["devices"]:
+                found[device["name"]] = all(
+                    int(amount["value"]) <= int(has[use["counterSet"]][name]["value"])
+                    for use in device.get("consumesCounters", [])
+                    for name, amount in use["counters"].items()
+                )
+        return {name: is_open for name, is_open in found.items() if name.startswith("gpu-")}
+
+    def metric(self, series):
+        lines = self.run("plugin", "metrics").splitlines()
+        return next((float(line.rpartition(" ")[2]) for line in lines if line.startswith(f"{series} ")), None)
+
+    def leftovers(self):
+        folders = "/var/run/cdi /var/lib/kubelet/plugins/gpu.deckhouse.io/claims"
+        files = self.exec("sh", "-c", f"find {folders} -type f").split()
+        return files + [i for card in self.sim.report()["cards"] for i in card["instances"]]
+
+    def delete_pods(self, *names):
+        self.kubectl("delete", "pods", *(names or ["--all"]), "--timeout=90s")
+
+    def finish(self):
+        """Every pod ends, and nothing is left of them on the node."""
+        self.delete_pods()
+        assert self.leftovers() == []

@@ -1,0 +1,61 @@
+API = "resource.k8s.io/v1"
+GPU = 'device.attributes["gpu.deckhouse.io"]'
+
+
+def has(**attributes):
+    """A selector in the style of the Deckhouse GPU module's documentation."""
+    tests = [f'{GPU}.vendor == "nvidia"', f'{GPU}.computeAPI == "CUDA"']
+    tests += (f'has({GPU}.{name}) && {GPU}.{name} == "{value}"' for name, value in attributes.items())
+    return " && ".join(tests)
+
+
+WHOLE = has(deviceType="physical") + f" && !has({GPU}.sharingStrategy)"
+ANY_CLASS = {"apiVersion": API, "kind": "DeviceClass", "metadata": {"name": "any"}, "spec": {}}
+
+
+def mig(profile):
+    return has(deviceType="partition", partitionTechnology="MIG", partitionProfile=profile)
+
+
+def request(selector, **fields):
+    selectors = [{"cel": {"expression": selector}}] if selector else []
+    return {"deviceClassName": "any", "selectors": selectors, **fields}
+
+
+def claim(name, *requests, config=()):
+    """A request is a selector, a `request()`, or a list of those to try in order."""
+
+    def entry(wanted):
+        if isinstance(wanted, list):
+            return {"firstAvailable": [{"name": f"s{n}", **sub} for n, sub in enumerate(wanted)]}
+        return {"exactly": request(wanted) if isinstance(wanted, str) else wanted}
+
+    devices = {
+        "requests": [{"name": f"r{n}", **entry(r)} for n, r in enumerate(requests)],
+        "config": list(config),
+    }
+    return {
+        "apiVersion": API,
+        "kind": "ResourceClaim",
+        "metadata": {"name": name},
+        "spec": {"devices": devices},
+    }
+
+
+def container(name, **use):
+    return {"name": name, "image": "lab.local/workload:1", "resources": {"claims": [{"name": "gpu", **use}]}}
+
+
+def pod(name, containers=None):
+    """A pod, not root, that uses the claim of the same name."""
+    spec = {
+        "terminationGracePeriodSeconds": 1,
+        "securityContext": {"runAsUser": 1000, "runAsGroup": 1000},
+        "resourceClaims": [{"name": "gpu", "resourceClaimName": name}],
+        "containers": containers or [container("app")],
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+
+
+def workload(name, *requests, config=()):
+    return claim(name, *requests, config=config), pod(name)
