@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from datetime import UTC, datetime
 
 import pytest
 
@@ -121,7 +122,8 @@ def allocate_by_hand(lab, name, device):
     node = lab.get("nodes")[0]["metadata"]["name"]
     lab.apply(claim(name, WHOLE))
     results = [{"request": "r0", "driver": DRIVER, "pool": node, "device": device}]
-    patch = json.dumps({"status": {"allocation": {"devices": {"results": results}}}})
+    allocation = {"devices": {"results": results}, "allocationTimestamp": datetime.now(UTC).isoformat()}
+    patch = json.dumps({"status": {"allocation": allocation}})
     lab.kubectl("patch", "resourceclaim", name, "--subresource=status", "--type=merge", "-p", patch)
 
 
@@ -141,11 +143,12 @@ def test_a_bad_claim_fails_alone_and_its_pod_is_told_why(fresh_lab):
     lab.apply(*workload("good", mig("3g.40gb")))
     lab.wait_running("good")
     misspelt = {"opaque": {"driver": DRIVER, "parameters": parameters("MigDeviceConfig", shareing={})}}
+    lab.apply(*workload("config", mig("2g.20gb"), config=[misspelt]))
+    lab.wait_event("config", "InvalidConfig: MigDeviceConfig: parameters.shareing: unknown field")
+
     allocate_by_hand(lab, "unknown", "gpu-0000-ff-00-0")
     allocate_by_hand(lab, "overlap", f"{CARD}-mig-1g10gb-6")
-    lab.apply(*workload("config", mig("2g.20gb"), config=[misspelt]), pod("unknown"), pod("overlap"))
-
-    lab.wait_event("config", "InvalidConfig: MigDeviceConfig: parameters.shareing: unknown field")
+    lab.apply(pod("unknown"), pod("overlap"))
     lab.wait_event("unknown", "UnknownDevice: this node has no card 0000:ff:00.0")
     lab.wait_event("overlap", f"DeviceConflict: {CARD}-mig-1g10gb-6 cannot be held together with")
 
