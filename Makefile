@@ -20,7 +20,7 @@ lint: setup ## Check style, types, import layers and generated code
 	hack/stubs --check
 
 format:
-	hack/env ruff check --fix .
+	hack/env ruff check --fix --exit-zero --quiet .
 	hack/env ruff format .
 
 stubs: ## Generate the gRPC messages from proto/

@@ -41,6 +41,7 @@ def check_available(card: Card, placement: Placement, goal: Goal) -> None:
 
 def converge(vendor: Vendor, card: Card, goal: Goal) -> Outcome:
     outcome = Outcome(card)
+    frozen = goal.pinned or card.layout_fixed
 
     def attempt(step: Callable[[Outcome, Vendor, Placement, Goal], None], placement: Placement) -> None:
         silent = next((e for e in outcome.failures.values() if isinstance(e, Unreachable)), None)
@@ -53,14 +54,14 @@ def converge(vendor: Vendor, card: Card, goal: Goal) -> Outcome:
             outcome.failures[placement] = error
 
     for placement in sorted(goal.unwanted - goal.wanted, key=str):
-        if not goal.pinned and outcome.card.instance_at(placement):
+        if not frozen and outcome.card.instance_at(placement):
             attempt(_remove, placement)
     for placement in sorted(goal.wanted, key=str):
         if not is_provided(outcome.card, placement):
             attempt(_provide, placement)
 
     card, mode = outcome.card, goal.restore_mode
-    free = not (goal.pinned or goal.wanted or outcome.failures or card.instances or card.pids)
+    free = not (frozen or goal.wanted or outcome.failures or card.instances or card.pids)
     if mode is not None and free and not is_in_mode(card, mode):
         try:
             outcome.card = vendor.set_partitioned(card, mode)

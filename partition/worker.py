@@ -23,11 +23,12 @@ class Worker:
 
     def __init__(self, module: str, deadline_s: float) -> None:
         self.started = time.monotonic()
-        self._deadline_s = deadline_s
+        self.deadline_s = deadline_s
         self._lock = threading.Lock()
         self._calls: dict[int, Future[Any]] = {}
         self._numbers = itertools.count()
         self._retired = False
+        self._ended = threading.Event()
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -51,10 +52,11 @@ class Worker:
             with contextlib.suppress(OSError):  # a dead child fails the call in _receive
                 self._socket.sendall(pickle.dumps((number, function, args)))
         try:
-            return reply.result(self._deadline_s)
+            return reply.result(self.deadline_s)
         except TimeoutError:
-            self.retire()
-            raise Hung(f"the driver did not answer within {self._deadline_s:g} s") from None
+            # At once: left to run, the call could take effect after the card has a new tenant.
+            self._abort()
+            raise Hung(f"the driver did not answer within {self.deadline_s:g} s") from None
         finally:
             with self._lock:
                 del self._calls[number]
@@ -65,6 +67,10 @@ class Worker:
         with self._lock:
             self._retired = True
             self._end_if_done()
+
+    def wait_for_end(self, timeout_s: float) -> bool:
+        """A killed child lives on for as long as one of its calls is stuck in the kernel."""
+        return self._ended.wait(timeout_s)
 
     def _end_if_done(self) -> None:
         if self._retired and not self._calls:
@@ -78,13 +84,17 @@ class Worker:
             while True:
                 number, result, error = pickle.load(stream)
                 with self._lock:
-                    if reply := self._calls.get(number):
+                    if (reply := self._calls.get(number)) and not reply.done():
                         reply.set_exception(error) if error else reply.set_result(result)
+        self._abort()
+        self._socket.close()
+        self._process.wait()
+        self._ended.set()
+
+    def _abort(self) -> None:
+        self._process.kill()
         with self._lock:
             self._retired = True
-            self._socket.close()
             for reply in self._calls.values():
                 if not reply.done():
                     reply.set_exception(Interrupted("the driver worker ended during the call"))
-        self._process.kill()
-        self._process.wait()

@@ -18,7 +18,7 @@ def pytest_addoption(parser):
 
 def pytest_runtest_setup(item):
     if os.geteuid() != 0 and (item.get_closest_marker("root") or item.get_closest_marker("lab")):
-        pytest.skip("needs root")
+        pytest.skip(f"{item.nodeid.partition('::')[0]} needs root")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -28,9 +28,10 @@ class Specs:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def write(self, record: ClaimRecord, cards: Mapping[str, tuple[Vendor, Card]]) -> None:
-        """Write a complete spec from the driver as it is now, or raise and write nothing."""
-        vendors = dict.fromkeys(vendor for vendor, _ in cards.values())
+    def write(
+        self, record: ClaimRecord, cards: Mapping[str, tuple[Vendor, Card]], drivers: Sequence[Edits]
+    ) -> None:
+        """Write a complete spec, or raise and write nothing."""
         spec = {
             "cdiVersion": _VERSION,
             "kind": _KIND,
@@ -41,7 +42,7 @@ class Specs:
                 }
                 for index, holding in enumerate(record.holdings)
             ],
-            "containerEdits": _render(_merged([vendor.driver_edits() for vendor in vendors])),
+            "containerEdits": _render(_merged(drivers)),
         }
         path, data = self._path(record.uid), json.dumps(spec).encode()
         if not has_content(path, data):  # every write makes the runtime read all specs again

@@ -64,9 +64,6 @@ class Hardware:
             outcome = self._converge_once(slot, self._inventory.read(slot), pinned)
         return outcome
 
-    def owes_restore(self, card: Card) -> bool:
-        return self.goal(card, pinned=False).restore_mode is not None
-
     def refusal(self, error: HardwareError) -> Refusal:
         """The error as a tenant may see it. Who is in the way goes to the node's log alone."""
         if not isinstance(error, Busy):

@@ -20,6 +20,9 @@ class Ledger:
         self.revision = 0
         records, self.unreadable = self._store.load()
         self._records = {record.uid: record for record in records}
+        self._folder = folder
+        self._complete = {path.stem for path in folder.glob("*.complete")}
+        self._orphaned_since: dict[str, float] = {}
         for kind in KINDS:
             metrics.HOLDINGS.labels(kind).set_function(self._counter(kind))
 
@@ -34,19 +37,48 @@ class Ledger:
         """Leaving claims are included: they hold their devices until those are really free."""
         return [Entry(record.uid, holding) for record in self.records() for holding in record.holdings]
 
+    def allocated_entries(self) -> list[Entry]:
+        """Without orphans: the scheduler no longer counts those, so their processes are as foreign ones."""
+        return [entry for entry in self.entries() if entry.uid not in self._orphaned_since]
+
+    def is_complete(self, uid: str) -> bool:
+        return uid in self._complete
+
+    def mark_complete(self, uid: str) -> None:
+        """An empty file beside the record. It matters only within one boot, so it need not be durable."""
+        (self._folder / f"{uid}.complete").touch(0o600)
+        self._complete.add(uid)
+        self.note_orphan(uid, None)
+
+    def note_orphan(self, uid: str, moment: float | None) -> float | None:
+        """Note that the claim was seen to be gone, or with None that it is not. Returns since when it is."""
+        before = self._orphaned_since.get(uid)
+        if (moment is None) == (before is None):
+            return before
+        if moment is None:
+            del self._orphaned_since[uid]
+        else:
+            self._orphaned_since[uid] = moment
+        self._changed()
+        return moment
+
     def put(self, record: ClaimRecord) -> None:
+        self._unmark(record.uid)
         self._store.save(record)
         self.remember(record)
 
     def remember(self, record: ClaimRecord) -> None:
         """Change a record in memory alone, where losing the change in a crash does no harm."""
         with self._condition:
+            self._complete.discard(record.uid)
             self._records[record.uid] = record
             self._announce()
 
     def drop(self, uid: str) -> None:
+        self._unmark(uid)
         self._store.delete(uid)
         with self._condition:
+            self._orphaned_since.pop(uid, None)
             self._records.pop(uid, None)
             self._announce()
 
@@ -54,6 +86,7 @@ class Ledger:
         self._store.keep_copy(uid)
         if record:
             self.put(record)
+            self.mark_complete(uid)  # its pod may be running
         else:
             self.drop(uid)
         self.unreadable.remove(uid)
@@ -61,6 +94,10 @@ class Ledger:
     def wait_for_change(self, revision: int, timeout: float) -> bool:
         with self._condition:
             return self._condition.wait_for(lambda: self.revision != revision, timeout)
+
+    def _unmark(self, uid: str) -> None:
+        (self._folder / f"{uid}.complete").unlink(missing_ok=True)
+        self._complete.discard(uid)
 
     def _announce(self) -> None:
         self.revision += 1

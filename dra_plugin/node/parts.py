@@ -8,6 +8,7 @@ from dra_plugin.node.hardware import Hardware
 from dra_plugin.node.inventory import Inventory
 from dra_plugin.node.ledger import Ledger
 from dra_plugin.node.locks import Locks
+from dra_plugin.node.records import ClaimRecord
 
 
 @dataclass(frozen=True)
@@ -19,3 +20,7 @@ class Parts:
     hardware: Hardware
     specs: Specs
     claim_locks: Locks
+
+    def is_running(self, record: ClaimRecord) -> bool:
+        """Whether the kubelet has been given this claim's devices in this boot, so that pods may use them."""
+        return record.boot_id == self.hardware.boot_id and self.ledger.is_complete(record.uid)

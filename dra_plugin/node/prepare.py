@@ -15,6 +15,7 @@ from dra_plugin.threads import Deadline, in_parallel
 from partition.cards import Card, Placement
 from partition.converge import check_available
 from partition.errors import HardwareError
+from partition.vendor import Edits
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +36,11 @@ def prepare(parts: Parts, record: ClaimRecord, pinned: bool, deadline: Deadline)
         # A claim keeps its UID when it is allocated again.
         with parts.inventory.locks.hold(earlier.cards, deadline):
             release(parts, earlier, pinned, deadline)
-    elif earlier and earlier.boot_id == record.boot_id:
+    elif earlier and parts.is_running(earlier):
         # Its pods may be running: their processes are not foreign, and a failure undoes nothing.
         with parts.inventory.locks.hold(earlier.cards, deadline):
-            _provide(parts, earlier, _read(parts, earlier), pinned, deadline)
+            stakes = _read(parts, earlier)
+            _provide(parts, earlier, stakes, _driver_edits(stakes), pinned, deadline)
         return earlier
 
     while True:
@@ -108,16 +110,26 @@ def _prepare_new(
         goal = parts.hardware.goal(stake.card, pinned)
         for placement in stake.placements:
             check_available(stake.card, placement, goal)
+    drivers = _driver_edits(stakes)  # first, so that no card is changed for a claim that lacks them
     parts.ledger.put(record)
     try:
-        _provide(parts, record, stakes, pinned, deadline)
+        _provide(parts, record, stakes, drivers, pinned, deadline)
     except (HardwareError, OSError):
         _undo(parts, record, pinned, deadline)
         raise
 
 
+def _driver_edits(stakes: list[_Stake]) -> list[Edits]:
+    return [vendor.driver_edits() for vendor in dict.fromkeys(stake.slot.vendor for stake in stakes)]
+
+
 def _provide(
-    parts: Parts, record: ClaimRecord, stakes: list[_Stake], pinned: bool, deadline: Deadline
+    parts: Parts,
+    record: ClaimRecord,
+    stakes: list[_Stake],
+    drivers: list[Edits],
+    pinned: bool,
+    deadline: Deadline,
 ) -> None:
     def provide(stake: _Stake) -> _Stake:
         if not stake.placements:  # an observer changes nothing
@@ -128,7 +140,10 @@ def _provide(
         return replace(stake, card=outcome.card)
 
     done = in_parallel(provide, stakes)
-    parts.specs.write(record, {stake.card.address: (stake.slot.vendor, stake.card) for stake in done})
+    parts.specs.write(
+        record, {stake.card.address: (stake.slot.vendor, stake.card) for stake in done}, drivers
+    )
+    parts.ledger.mark_complete(record.uid)
 
 
 def _undo(parts: Parts, record: ClaimRecord, pinned: bool, deadline: Deadline) -> None:

@@ -80,7 +80,7 @@ class Node:
         slots = self.parts.inventory.slots()
         if not self._recovered.is_set() or not all(slot.tried.is_set() for slot in slots):
             return None
-        entries = self.parts.ledger.entries()
+        entries = self.parts.ledger.allocated_entries()
         return [offers_of(card, not s.problem, entries, terms) for s in slots if (card := s.card)]
 
     def summary(self) -> str:
@@ -115,9 +115,18 @@ class Node:
         with self._call("unprepare", metrics.UNPREPARE_SECONDS, ref, deadline) as holdings:
             if record := parts.ledger.get(ref.uid):
                 holdings.extend(record.holdings)
-                pinned = parts.cluster.terms(deadline).policy.pinned
+                pinned = self._is_pinned_for_release(record, deadline)
                 with parts.inventory.locks.hold(record.cards, deadline):
                     release(parts, record, pinned, deadline)
+
+    def _is_pinned_for_release(self, record: ClaimRecord, deadline: Deadline) -> bool:
+        """A whole card is released even before the API server has answered; its mode is restored later."""
+        if any(holding.is_partition for holding in record.holdings):
+            return self.parts.cluster.terms(deadline).policy.pinned
+        try:
+            return self.parts.cluster.terms(Deadline(0)).policy.pinned
+        except Refusal:
+            return True
 
     @contextlib.contextmanager
     def _call(
@@ -167,8 +176,9 @@ class Node:
                 if loops.stopping.wait(pause):
                     return
         # Numbers from an earlier boot could open another card.
-        live = (r for r in parts.ledger.records() if r.boot_id == parts.hardware.boot_id and not r.leaving)
-        parts.specs.remove_all_but(record.uid for record in live)
+        parts.specs.remove_all_but(
+            record.uid for record in parts.ledger.records() if parts.is_running(record)
+        )
         self._recovered.set()
         self._changed()
         for slot in parts.inventory.slots():

@@ -6,7 +6,7 @@ import time
 
 from partition.cards import Card, PciDevice, Placement
 from partition.discovery import drm_nodes
-from partition.errors import HardwareError, NoDriver, Unreachable
+from partition.errors import HardwareError, Hung, NoDriver, Unreachable
 from partition.host import Host
 from partition.nvidia import device_nodes
 from partition.nvidia.driver_files import DriverFiles, link_hook
@@ -19,6 +19,7 @@ _VENDOR_ID = 0x10DE
 _CALL_DEADLINE_S = 30.0
 # An NVML session keeps its first view of the cards: only a new one sees a card that has come back.
 _RETRY_SESSION_S = 30.0
+_EXIT_WAIT_S = 2.0
 
 
 class Nvidia:
@@ -30,6 +31,7 @@ class Nvidia:
         self._lock = threading.Lock()
         self._worker: Worker | None = None
         self._loaded: object = None
+        self._hung: dict[str, Worker] = {}  # by the address of the card that it hung on
 
     def recognises(self, device: PciDevice) -> bool:
         return device.vendor_id == _VENDOR_ID
@@ -89,9 +91,14 @@ class Nvidia:
         if device.driver != "nvidia":
             bound = f"is bound to {device.driver}, not to nvidia" if device.driver else "has no driver bound"
             raise NoDriver(f"card {device.address} {bound}")
+        if (hung := self._hung.get(device.address)) and not hung.wait_for_end(_EXIT_WAIT_S):
+            raise Hung(f"an earlier call on card {device.address} is still stuck in the driver")
         library, worker = self._current_worker()
         try:
             card: Card = worker.call(function, Target(library, device, self._host.bare_metal), *args)
+        except Hung:
+            self._hung[device.address] = worker
+            raise
         except Unreachable:
             if time.monotonic() - worker.started > _RETRY_SESSION_S:
                 worker.retire()

@@ -44,11 +44,11 @@ _NO_INSTANCE = 0xFFFFFFFF
 
 _opening = threading.Lock()
 _opened = False
-_described: dict[str, tuple[Card, tuple[Profile, ...]]] = {}
+_described: dict[tuple[str, bool], tuple[Card, tuple[Profile, ...]]] = {}
 
 
 def read(target: Target) -> Card:
-    with _device(target, "reading") as device:
+    with _device(target, "reading", otherwise=Unreachable) as device:
         return _read(target, device)
 
 
@@ -90,13 +90,13 @@ def destroy(target: Target, placement: Placement) -> Card:
 
 
 @contextlib.contextmanager
-def _device(target: Target, action: str) -> Iterator[Any]:
+def _device(target: Target, action: str, otherwise: type[HardwareError] = HardwareError) -> Iterator[Any]:
     """The card's handle. NVML's errors become ours here, as they cannot be hashed or compared safely."""
     try:
         _open(target.library)
         yield _handle(target)
     except pynvml.NVMLError as error:
-        kind = _ERRORS.get(error.value, HardwareError)
+        kind = _ERRORS.get(error.value, otherwise)
         raise kind(f"{action} card {target.pci.address} failed: {error} (NVML {error.value})") from None
 
 
@@ -117,8 +117,10 @@ def _open(library: str) -> None:
 def _handle(target: Target) -> Any:
     try:
         return pynvml.nvmlDeviceGetHandleByPciBusId(target.pci.address)
-    except pynvml.NVMLError_NotFound:
-        raise Unreachable(f"NVML does not see card {target.pci.address}") from None
+    except pynvml.NVMLError as error:
+        # A card that has fallen off the bus often gives Unknown Error here, not GPU is lost.
+        kind = NoDriver if _ERRORS.get(error.value) is NoDriver else Unreachable
+        raise kind(f"NVML cannot open card {target.pci.address}: {error} (NVML {error.value})") from None
 
 
 def _request_mode(device: Any, enabled: bool) -> int:
@@ -167,8 +169,10 @@ def _read(target: Target, device: Any) -> Card:
 
 def _processes(device: Any, partitioned: bool) -> dict[int, tuple[int, ...]]:
     """Process ids by GPU instance. Graphics count only on partitions: a desktop does not take a card."""
-    running = optional(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or []
-    if partitioned:
+    if not partitioned:
+        running = optional(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or []
+    else:  # no answer must not pass for idle where that would get an instance destroyed
+        running = pynvml.nvmlDeviceGetComputeRunningProcesses(device)
         running += optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, device) or []
     found: dict[int, set[int]] = {}
     for process in running:
@@ -178,11 +182,9 @@ def _processes(device: Any, partitioned: bool) -> dict[int, tuple[int, ...]]:
 
 def _description(target: Target, device: Any, partitioned: bool) -> tuple[Card, tuple[Profile, ...]]:
     uuid = pynvml.nvmlDeviceGetUUID(device)
-    known = _described.get(uuid)
-    # Some drivers list profiles only while MIG is on.
-    if known is None or (partitioned and not known[1]):
-        known = _described[uuid] = _describe(target, device, uuid)
-    return known
+    if (uuid, partitioned) not in _described:  # some drivers list profiles only while MIG is on
+        _described[uuid, partitioned] = _describe(target, device, uuid)
+    return _described[uuid, partitioned]
 
 
 def _describe(target: Target, device: Any, uuid: str) -> tuple[Card, tuple[Profile, ...]]:

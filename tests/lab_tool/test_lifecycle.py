@@ -1,4 +1,4 @@
-"""The lab leaves the machine as it found it. These tests end any lab that is running."""
+"""The lab leaves the machine as it found it."""
 
 import contextlib
 import json
@@ -59,7 +59,8 @@ def processes_in(namespace):
 
 @pytest.fixture
 def untouched():
-    output("down")
+    assert "not up" in lab("status").stderr, "a lab is running; end it with `hack/lab down`"
+    output("down")  # clears what a crashed one left
     yield traces()
     output("down")
 

@@ -195,6 +195,14 @@ def test_a_failure_on_one_card_undoes_the_claim_on_all(node, sim):
     assert len(node.prepare(ref)) == 2
 
 
+def test_no_card_is_changed_for_a_claim_whose_driver_files_are_incomplete(node, sim):
+    sim.unload_uvm()
+    (sim.root / "usr/bin/nvidia-modprobe").unlink()
+    with pytest.raises(Refusal, match="nvidia-uvm"):
+        node.hold("a", SMALL)
+    assert (sim.changes(), node.records()) == ([], [])
+
+
 def test_with_a_full_disk_nothing_is_carved_and_release_still_works(node, sim, monkeypatch):
     held = node.hold("held", SMALL)
 

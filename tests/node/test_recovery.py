@@ -131,13 +131,34 @@ def test_a_claim_deleted_during_a_reboot_is_released_at_once(node):
     node.assert_nothing_left()
 
 
-def test_a_spec_is_removed_when_its_partition_is_destroyed_by_hand(node, sim):
+def test_a_held_partition_is_carved_again_after_a_driver_reload(node, sim):
     ref = node.hold("a", SMALL)
-    sim.remove_instance(PCI, 6)
+    sim.load_driver("595.45.04")
+    assert layout(sim) == (False, [])
     node.keep_house()
-    assert node.specs() == {}
-    node.prepare(ref)
+    assert (layout(sim), len(node.nodes(ref))) == ((True, [("1g.10gb", 6)]), 3)
+
+
+def test_a_spec_is_withheld_while_another_instance_stands_in_its_partitions_place(node, sim):
+    ref = node.hold("a", SMALL)
+    node.keep_house()
+    sim.remove_instance(PCI, 6)
+    sim.make_instance(PCI, "3g.40gb", 4)
+    node.keep_house()
+    assert (node.specs(), layout(sim)) == ({}, (True, [("3g.40gb", 4)]))
+    sim.remove_instance(PCI, 4)
+    node.keep_house()
     assert len(node.nodes(ref)) == 3
+
+
+def test_a_process_that_started_after_a_kill_in_prepare_is_not_taken_for_the_tenants(node, sim):
+    ref = node.allocate("a", CARD)
+    assert run_killed(0, lambda: node.prepare(ref))
+    sim.fault(PCI, "busy")
+    node.restart()
+    with pytest.raises(Refusal, match="DeviceBusy"):
+        node.prepare(ref)
+    assert node.specs() == {}
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,37 @@ def test_a_lost_card_lets_its_pod_end_and_frees_the_claims_other_card(node, sim)
     node.assert_nothing_left()
 
 
+@pytest.mark.parametrize("call", ["nvmlDeviceGetHandleByPciBusId", "nvmlDeviceGetMigMode"])
+def test_a_card_that_only_answers_unknown_error_lets_its_pod_end(node, sim, call):
+    ref = node.hold("a", SMALL)
+    sim.fail(call, 999, times=1000, pci=PCI)
+    node.unprepare(ref)
+    sim.fail(call, 999, times=0, pci=PCI)
+    node.keep_house()
+    node.assert_nothing_left()
+
+
+def test_a_busy_partition_is_blocked_once_the_scheduler_no_longer_counts_it(node, sim):
+    ref = node.hold("a", SMALL)
+    sim.start_process(PCI, start=6)
+    with pytest.raises(Refusal, match="DeviceBusy"):
+        node.unprepare(ref)
+    node.keep_house()
+    assert {SMALL, CARD} <= set(node.open_offers())
+
+    del node.claims.by_name["a"]
+    node.keep_house()
+    assert not {SMALL, CARD} & set(node.open_offers())
+
+
+def test_a_whole_card_is_released_before_the_api_server_has_ever_answered(node, monkeypatch):
+    ref = node.hold("a", CARD)
+    node.claims.reachable = False
+    monkeypatch.setattr(node.claims, "terms", lambda deadline: node.claims.claim(ref, deadline))
+    node.unprepare(ref)
+    node.assert_nothing_left()
+
+
 def test_release_works_with_no_driver_loaded(node, sim):
     refs = [node.hold("a", SMALL), node.hold("b", node.card(1))]
     sim.unload_driver()

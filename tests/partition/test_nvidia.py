@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from hack.sim import MODELS
 from partition.converge import Goal, converge
 from partition.discovery import Bus
-from partition.errors import Busy
+from partition.errors import Busy, Unreachable
 from partition.nvidia.adapter import Nvidia
 from partition.nvidia.profiles import Profile, placements
 from tests.support.machine import host_of, layout, placement
@@ -53,13 +55,34 @@ def test_a_process_that_starts_after_the_reading_still_saves_its_instance(simula
     assert refused.value.pids == (pid,)
 
 
-def test_a_driver_that_hides_profiles_with_mig_off_shows_them_once_it_is_on(simulate, open_card):
+def test_a_card_that_will_not_list_its_processes_does_not_pass_for_idle(simulate, open_card):
+    sim = simulate()
+    sim.set_mig(PCI, True)
+    nvidia, card = open_card(sim)
+    sim.fail("nvmlDeviceGetComputeRunningProcesses", 3)
+    with pytest.raises(Unreachable, match="Not Supported"):
+        nvidia.read(card.pci)
+
+
+def test_the_partition_of_a_virtual_gpu_is_never_removed(simulate, open_card):
+    sim = simulate()
+    sim.set_mig(PCI, True)
+    sim.make_instance(PCI, "1g.10gb", 0)
+    nvidia, card = open_card(sim)
+    goal = Goal(unwanted={placement(card, "1g.10gb", 0)})
+    assert converge(nvidia, replace(card, layout_fixed=True), goal).failures == {}
+    assert sim.changes() == []
+
+
+def test_a_driver_that_hides_profiles_with_mig_off_shows_them_while_it_is_on(simulate, open_card):
     sim = simulate("A100-40GB")
     sim.hide_profiles_when_off(PCI)
     nvidia, card = open_card(sim)
     assert card.partitions == ()
     sim.set_mig(PCI, True)
     assert len(nvidia.read(card.pci).partitions) == 25
+    sim.set_mig(PCI, False)
+    assert nvidia.read(card.pci).partitions == ()
 
 
 def test_encoders_are_reported_per_card_and_per_partition(cards):

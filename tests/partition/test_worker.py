@@ -1,3 +1,4 @@
+import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +17,12 @@ def fifo(tmp_path):
     return str(tmp_path / "fifo")
 
 
+def is_opening_a_fifo(pid):
+    with contextlib.suppress(OSError):  # the thread of an earlier call may be ending
+        waits = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/wchan")]
+        return "wait_for_partner" in waits or "fifo_open" in waits
+
+
 def ended(pid):
     return not Path(f"/proc/{pid}").exists()
 
@@ -25,7 +32,7 @@ def test_a_retired_worker_finishes_its_calls_then_ends(fifo):
     pid = worker.call("getpid")
     with ThreadPoolExecutor(1) as pool:
         blocked = pool.submit(worker.call, "open", fifo, os.O_RDONLY)
-        eventually(lambda: any("partner" in p.read_text() for p in Path(f"/proc/{pid}/task").glob("*/wchan")))
+        eventually(lambda: is_opening_a_fifo(pid))
         assert worker.call("getpid") == pid
         worker.retire()
         os.close(os.open(fifo, os.O_WRONLY))
@@ -33,12 +40,18 @@ def test_a_retired_worker_finishes_its_calls_then_ends(fifo):
     eventually(lambda: ended(pid))
 
 
-def test_a_hung_call_ends_the_child(fifo):
-    worker = Worker("os", deadline_s=2)
+def test_a_hung_call_ends_the_child_at_once_though_another_has_time_left(fifo):
+    worker = Worker("os", deadline_s=30)
     pid = worker.call("getpid")
-    with pytest.raises(Hung):
-        worker.call("open", fifo, os.O_RDONLY)
-    eventually(lambda: ended(pid))
+    with ThreadPoolExecutor(1) as pool:
+        patient = pool.submit(worker.call, "open", fifo, os.O_RDONLY)
+        eventually(lambda: is_opening_a_fifo(pid))
+        worker.deadline_s = 0.05
+        with pytest.raises(Hung):
+            worker.call("open", fifo, os.O_RDONLY)
+    assert isinstance(patient.exception(), Interrupted)
+    assert worker.wait_for_end(30)
+    assert ended(pid)
 
 
 def test_a_bug_fails_one_call_and_a_crash_retires_the_worker():

@@ -1,0 +1,72 @@
+"""Finishes releases that failed, and releases claims that the kubelet will never unprepare."""
+
+import logging
+from collections.abc import Callable
+
+from dra_plugin.model.claims import still_holds
+from dra_plugin.model.names import placement_named
+from dra_plugin.node.parts import Parts
+from dra_plugin.node.records import ClaimRecord
+from dra_plugin.node.release import release
+from dra_plugin.threads import Deadline
+from partition.errors import Unreachable
+
+log = logging.getLogger(__name__)
+
+
+class Orphans:
+    def __init__(self, parts: Parts, grace_s: float, now: Callable[[], float]) -> None:
+        self._parts = parts
+        self._grace_s = grace_s
+        self._now = now
+        self._next_check: dict[ClaimRecord, float] = {}
+
+    def due(self) -> list[ClaimRecord]:
+        """A live claim is looked up twice per grace period; a leaving one in every round."""
+        now = self._now()
+        self._next_check = {
+            record: self._next_check.get(record, now if self._rebooted(record) else now + self._grace_s / 2)
+            for record in self._parts.ledger.records()
+        }
+        return [record for record, moment in self._next_check.items() if record.leaving or moment <= now]
+
+    def check(self, record: ClaimRecord, deadline: Deadline) -> None:
+        parts = self._parts
+        with parts.claim_locks.hold([record.uid], deadline):
+            if parts.ledger.get(record.uid) != record or (record.leaving and self._is_silent(record)):
+                return
+            self._next_check[record] = self._now() + self._grace_s / 2
+            held = still_holds(
+                record.ref, parts.cluster.claim(record.ref, deadline), parts.pool, record.holdings
+            )
+            since = parts.ledger.note_orphan(record.uid, None if held else self._now())
+            pinned = parts.cluster.terms(deadline).policy.pinned
+            if not record.leaving and not self._is_overdue(record, since):
+                return
+            with parts.inventory.locks.hold(record.cards, deadline):
+                if not record.leaving:
+                    if not self._rebooted(record) and self._is_in_use(record):
+                        return
+                    log.warning("Claim %s is gone and was never unprepared; releasing it", record.ref)
+                release(parts, record, pinned, deadline)
+
+    def _rebooted(self, record: ClaimRecord) -> bool:
+        return record.boot_id != self._parts.hardware.boot_id
+
+    def _is_overdue(self, record: ClaimRecord, since: float | None) -> bool:
+        """The kubelet gets time to stop the pod, unless a reboot already has."""
+        return since is not None and (self._rebooted(record) or self._now() >= since + self._grace_s)
+
+    def _is_silent(self, record: ClaimRecord) -> bool:
+        """Whether asking would only wait for a deadline. The card's own poll finds out when it is back."""
+        slots = (self._parts.inventory.slot(address) for address in record.cards)
+        return all(s and s.pci.driver and isinstance(s.problem, Unreachable) for s in slots)
+
+    def _is_in_use(self, record: ClaimRecord) -> bool:
+        for holding in record.holdings:
+            slot = self._parts.inventory.slot(holding.card)
+            if slot and not slot.problem and not holding.admin:
+                card = self._parts.inventory.read(slot)
+                if card.pids_on(placement_named(card, holding.device) or card.whole):
+                    return True
+        return False
