@@ -7,7 +7,7 @@ from dra_plugin.model.claims import Json
 from dra_plugin.model.devices import counted_device, counter_set, device
 from dra_plugin.model.names import card_name
 from dra_plugin.model.offers import CardOffers
-from dra_plugin.model.slices_1_34 import combined_slice
+from dra_plugin.model.slices_1_34 import combined_slice, order_without_pads
 from dra_plugin.model.terms import Layout
 
 _MAX_DEVICES = 128
@@ -19,9 +19,7 @@ def slice_contents(cards: Sequence[CardOffers], layout: Layout) -> dict[str, Jso
     """The devices and counters of each slice, by a key that stays the same while the cards do."""
     cards = [offered for offered in cards if offered.offers]
     if layout is Layout.PLAIN:
-        # As few slices as possible: the 1.34 scheduler panics on a request for more devices than
-        # a slice has entries, and without counters there can be no pads.
-        devices = [device(offered.card, offer) for offered in cards for offer in offered.offers]
+        devices = [device(card, offer) for card, offer in order_without_pads(cards)]
         return _spread("devices", "devices", devices, _MAX_DEVICES)
     if layout is Layout.COMBINED:
         return {card_name(offered.card.address): combined_slice(offered) for offered in cards}

@@ -7,10 +7,13 @@ starts with as many pads as a claim can have devices. A pad has room for any req
 its own counter, so that nobody can have it.
 """
 
+from collections.abc import Sequence
+
 from dra_plugin.model.claims import Json
 from dra_plugin.model.devices import counted_device, counter_set, counters
 from dra_plugin.model.names import MEMORY, card_name
-from dra_plugin.model.offers import CardOffers
+from dra_plugin.model.offers import CardOffers, Offer
+from partition.cards import Card
 
 _MAX_DEVICES_IN_CLAIM = 32
 
@@ -25,6 +28,13 @@ def combined_slice(offered: CardOffers) -> Json:
             *(counted_device(card, offer) for offer in offered.offers),
         ],
     }
+
+
+def order_without_pads(cards: Sequence[CardOffers]) -> list[tuple[Card, Offer]]:
+    """Without counters a pad could be allocated. So all offers share a slice, the largest first: if k of
+    them are large enough for a request, so are the first k entries."""
+    offers = [(offered.card, offer) for offered in cards for offer in offered.offers]
+    return sorted(offers, key=lambda pair: -pair[1].placement.memory_mib)
 
 
 def _pad(name: str, counter_set_name: str) -> Json:

@@ -130,6 +130,14 @@ def test_the_plain_layout_has_no_pads_and_no_short_second_slice(cards, count, si
     assert "ounter" not in json.dumps(slices)
 
 
+def test_the_plain_layout_lists_the_largest_first(cards):
+    terms = Terms(Policy(), Layout.PLAIN)
+    offered = [offers_of(cards[model], True, [], terms) for model in ("T4", "H100-80GB", "L4")]
+    (content,) = slice_contents(offered, Layout.PLAIN).values()
+    sizes = [device["capacity"]["gpu.deckhouse.io/memory"]["value"] for device in content["devices"]]
+    assert sizes == ["81559Mi", "23034Mi", "15Gi"]
+
+
 def test_a_partition_has_the_documented_attributes_and_capacity(cards):
     card = cards["H100-80GB"]
     card = replace(card, pci=replace(card.pci, pcie_root="pci0000:0f", numa_node=1))
