@@ -1,0 +1,165 @@
+"""Asks this node's MPS supervisor for daemons.
+
+A call is one connection with one line of JSON each way: `{"version", "call", ...}`, answered by
+`{"version", "result"}` or `{"version", "error"}`. The two sides are upgraded apart, so both ignore
+unknown fields, and the version rises only when an old side would misread a message.
+"""
+
+import json
+import os
+import re
+import socket as sockets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from partition.errors import HardwareError
+
+VERSION = 1
+SOCKET_NAME = "mps.sock"  # in the plugin's folder under the kubelet's root
+NAME = re.compile(r"[a-z0-9]{1,24}")
+MAX_LINE = 1 << 20
+
+_UUID = re.compile(r"(GPU|MIG)-[A-Za-z0-9/-]{1,80}")
+_CHANGE_DEADLINE_S = 20.0
+_CLIENTS_DEADLINE_S = 10.0
+_LIST_DEADLINE_S = 3.0
+
+
+class SupervisorDown(HardwareError):
+    """The supervisor cannot be reached. A call that was under way may or may not have taken effect."""
+
+
+@dataclass(frozen=True)
+class DaemonSpec:
+    name: str
+    devices: tuple[str, ...]  # GPU or MIG UUIDs, in the order of their ordinals
+    # The daemon's own defaults, above which no client can rise.
+    thread_percent: int | None = None
+    memory_limits_mib: tuple[int | None, ...] = ()  # by ordinal
+
+    def __post_init__(self) -> None:
+        if not NAME.fullmatch(self.name):
+            raise ValueError(f"{self.name!r} is not 1 to 24 lower-case letters and digits")
+        if not self.devices or not all(_UUID.fullmatch(device) for device in self.devices):
+            raise ValueError(f"{self.devices!r} is not a list of GPU or MIG UUIDs")
+        if self.thread_percent is not None and not _is_whole(self.thread_percent, 100):
+            raise ValueError(f"{self.thread_percent!r} is not a percentage from 1 to 100")
+        limits = self.memory_limits_mib
+        if len(limits) > len(self.devices) or not all(n is None or _is_whole(n, 1 << 40) for n in limits):
+            raise ValueError(f"{limits!r} is not at most one positive limit for each device")
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "DaemonSpec":
+        limits = tuple(data.get("memory_limits_mib") or ())
+        return cls(data["name"], tuple(data["devices"]), data.get("thread_percent"), limits)
+
+
+@dataclass(frozen=True)
+class Daemon:
+    name: str
+    pipe_dir: str  # host path; a client mounts it and names it in CUDA_MPS_PIPE_DIRECTORY
+    shm_dir: str  # host path; a client mounts it at /dev/shm
+    run_id: str  # new at every start of the daemon's process
+    restarts: int  # since this name was created
+    last_failure: str  # why it last had to be started again; empty if never
+    answering: bool
+
+
+class Supervisor:
+    """Safe to use from many threads. Calls on different daemons run in parallel."""
+
+    def __init__(self, socket: Path) -> None:
+        self.socket = socket
+
+    def ensure(self, spec: DaemonSpec) -> Daemon:
+        """Returns once the daemon answers. A first start that fails leaves nothing behind.
+
+        Another spec under the same name restarts the daemon, and so ends its clients' connections.
+        """
+        result = self._call("ensure", _CHANGE_DEADLINE_S, spec=asdict(spec))
+        with self._understanding():
+            return _daemon(result)
+
+    def stop(self, name: str) -> None:
+        """Returns when its processes, mounts and folders are gone. Safe to repeat."""
+        self._call("stop", _CHANGE_DEADLINE_S, name=name)
+
+    def daemons(self) -> list[Daemon]:
+        """As last seen: this starts no process and waits for no other call."""
+        result = self._call("daemons", _LIST_DEADLINE_S)
+        with self._understanding():
+            return [_daemon(each) for each in result]
+
+    def clients(self, name: str) -> int:
+        """How many processes are connected. A daemon that is unknown or not running has none."""
+        result = self._call("clients", _CLIENTS_DEADLINE_S, name=name)
+        with self._understanding():
+            return int(result)
+
+    def _call(self, call: str, deadline_s: float, **arguments: object) -> Any:
+        request = json.dumps({"version": VERSION, "call": call, **arguments}).encode() + b"\n"
+        try:
+            line = self._exchange(request, time.monotonic() + deadline_s)
+        except OSError as error:
+            reason = f"no reply in {deadline_s:g} s" if isinstance(error, TimeoutError) else error.strerror
+            raise SupervisorDown(
+                f"the MPS supervisor does not answer at {self.socket} ({reason}); "
+                "check this node's pod of the DaemonSet gpu-dra-mps-supervisor"
+            ) from None
+        with self._understanding():
+            reply = json.loads(line)
+            if reply["version"] != VERSION:
+                raise HardwareError(version_mismatch(reply["version"], VERSION))
+            if "error" in reply:
+                raise HardwareError(reply["error"])
+            return reply["result"]
+
+    def _exchange(self, request: bytes, end: float) -> bytes:
+        with sockets.socket(sockets.AF_UNIX) as connection:
+            connection.settimeout(end - time.monotonic())
+            with short_address(self.socket) as address:
+                connection.connect(address)
+            connection.sendall(request)
+            line = b""
+            while not line.endswith(b"\n") and len(line) < MAX_LINE:
+                connection.settimeout(max(end - time.monotonic(), 0.001))
+                if not (more := connection.recv(1 << 16)):
+                    raise ConnectionResetError(0, "it ended during the call")
+                line += more
+            return line
+
+    @contextmanager
+    def _understanding(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, KeyError, TypeError) as error:
+            raise HardwareError(f"the MPS supervisor's reply makes no sense: {error!r}") from None
+
+
+def version_mismatch(supervisors: object, plugins: object) -> str:
+    return (
+        f"the MPS supervisor speaks version {supervisors} of its protocol and the plugin version {plugins}; "
+        "drain the node's MPS pods and delete the supervisor's pod, which is never replaced by itself"
+    )
+
+
+@contextmanager
+def short_address(path: Path) -> Iterator[str]:
+    """A socket's address must fit 107 bytes, which a path under the kubelet's root may not."""
+    folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)
+
+
+def _daemon(data: Mapping[str, Any]) -> Daemon:
+    return Daemon(**{field.name: data[field.name] for field in fields(Daemon)})
+
+
+def _is_whole(number: object, most: int) -> bool:
+    return type(number) is int and 1 <= number <= most
