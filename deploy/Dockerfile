@@ -4,8 +4,15 @@
 ARG PYTHON_IMAGE=python:3.13-slim-trixie
 # NVIDIA's nvidia/k8s/container-toolkit:v1.19.1, from its NGC catalog or your mirror. It holds the CDI hook.
 ARG TOOLKIT_IMAGE
+# Needs gcc and a static C library. Only the compiled limit hook is taken from it.
+ARG COMPILER_IMAGE=gcc:14-trixie
 
 FROM ${TOOLKIT_IMAGE} AS toolkit
+
+FROM ${COMPILER_IMAGE} AS hook
+COPY hook/limit_hook.c /src/limit_hook.c
+# Static, because it runs on the host, whose C library is unknown.
+RUN gcc -O2 -Wall -Wextra -static -s -o /gpu-dra-limit-hook /src/limit_hook.c
 
 FROM ${PYTHON_IMAGE} AS dependencies
 COPY requirements/runtime.txt /usr/local/share/gpu-dra/requirements.txt
@@ -27,6 +34,7 @@ RUN python -m pip install --no-cache-dir --no-compile --root-user-action=ignore 
 
 FROM dependencies
 COPY --from=toolkit /artifacts/rpm/usr/bin/nvidia-cdi-hook /usr/bin/nvidia-cdi-hook
+COPY --from=hook /gpu-dra-limit-hook /usr/bin/gpu-dra-limit-hook
 ENTRYPOINT ["gpu-dra"]
 CMD ["serve"]
 COPY --from=build /out/usr/local /usr/local

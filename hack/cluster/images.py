@@ -25,14 +25,15 @@ _KEPT = _STORE / "kept.json"
 _ARCHIVE = "image.tar"
 _SCRATCH = layout.STATE / "build"
 _PYTHON_BASE = "localhost/python-base"
+_COMPILER_BASE = "localhost/compiler-base"
 _TOOLKIT_BASE = "localhost/toolkit-base"
 
 
 def load() -> str:
     """Gives containerd both images, built first if need be. Returns the tag of the plugin's."""
-    basis = digest(
-        Path(__file__), *rootfs.ingredients(), *packages.CONDA_PYTHON, _DOCKERFILE, *packages.LOCKS
-    )
+    # Only a store's first build stays cached, so a change to what the slow steps read starts a new store.
+    slow_inputs = (_DOCKERFILE, rootfs.LIMIT_HOOK_SOURCE, *packages.LOCKS)
+    basis = digest(Path(__file__), *rootfs.ingredients(), *packages.CONDA_PYTHON, *slow_inputs)
     tag = digest(basis, layout.CDI_HOOK, *_sources())
     make_once(_STORE, basis, lambda _: None)
     make_once(layout.IMAGES / "workload", basis, _export_workload)
@@ -130,11 +131,14 @@ def _export_plugin(directory: Path, tag: str) -> None:
     names = {name for image in _stored_images() for name in image["names"] or ()}
     if f"{_PYTHON_BASE}:latest" not in names:
         _build_from_files(_PYTHON_BASE, rootfs.python_base)
+    if f"{_COMPILER_BASE}:latest" not in names:
+        _build_from_files(_COMPILER_BASE, rootfs.compiler_base)
     if toolkit not in names:
         _build_from_files(toolkit, rootfs.toolkit_base)
     _build(
         *(name, _DOCKERFILE, layout.CHECKOUT, "--layers", "--force-rm"),
         f"--build-arg=PYTHON_IMAGE={_PYTHON_BASE}",
+        f"--build-arg=COMPILER_IMAGE={_COMPILER_BASE}",
         f"--build-arg=TOOLKIT_IMAGE={toolkit}",
         f"--volume={packages.WHEELS}:{rootfs.WHEELS_IN_BUILD}:ro",
     )

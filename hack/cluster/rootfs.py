@@ -4,6 +4,7 @@ glibc is this machine's, because the simulator's programs are compiled against i
 """
 
 import functools
+import os
 import re
 import shutil
 from pathlib import Path
@@ -13,10 +14,20 @@ from hack.cluster.errors import LabError
 from hack.cluster.steps import run
 
 HOOK_IN_TOOLKIT = "artifacts/rpm/usr/bin/nvidia-cdi-hook"
+LIMIT_HOOK_SOURCE = layout.CHECKOUT / "hook/limit_hook.c"
 WHEELS_IN_BUILD = "/wheels"
 
 _GLIBC = ("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1", "libutil.so.1")
 _LDCONFIG = Path("/sbin/ldconfig.real" if Path("/sbin/ldconfig.real").exists() else "/sbin/ldconfig")
+_GCC = Path("/usr/bin/gcc")
+_STATIC_LINK_FILES = (
+    *("crt1.o", "crti.o", "crtn.o", "crtbeginT.o", "crtend.o"),
+    *("libc.a", "libgcc.a", "libgcc_eh.a"),
+)
+
+
+def _loaded_by(file: Path) -> list[Path]:
+    return [Path(name) for name in re.findall(r"(/\S+) \(0x", run("ldd", file))]
 
 
 @functools.cache
@@ -28,13 +39,13 @@ def _host_libraries(*names: str) -> list[Path]:
     for library in sorted(found):
         if not library.exists():
             raise LabError(f"{library} is missing; hack/setup installs what the lab needs")
-        found.update(map(Path, re.findall(r"(/\S+) \(0x", run("ldd", library))))
+        found.update(_loaded_by(library))
     return sorted(found)
 
 
 def ingredients() -> list[Path]:
     """The files, other than Python's, whose change calls for new images."""
-    return [Path(__file__), packages.program("busybox"), *_host_libraries(*_GLIBC, "libudev.so.1")]
+    return [Path(__file__), packages.program("busybox"), _GCC, *_host_libraries(*_GLIBC, "libudev.so.1")]
 
 
 def _copy(source: Path, target: Path) -> None:
@@ -90,6 +101,24 @@ def python_base(root: Path) -> None:
     _write(root / "etc/ld.so.conf", "/usr/local/lib\n")
     _write(root / "etc/pip.conf", f"[global]\nno-index = true\nfind-links = {WHEELS_IN_BUILD}\n")
     run(_LDCONFIG, "-r", root)
+
+
+def _part_of_gcc(kind: str, name: str) -> Path:
+    """gcc answers with the bare name for what it would look up on PATH."""
+    return _GCC.parent / os.path.normpath(run(_GCC, f"-print-{kind}-name={name}").strip())
+
+
+def compiler_base(root: Path) -> None:
+    """What the Dockerfile needs of `gcc`: enough of this machine's to compile the limit hook."""
+    workload(root)
+    programs = [_GCC, *(_part_of_gcc("prog", name) for name in ("cc1", "collect2", "as", "ld"))]
+    files = {*programs, *(library for program in programs for library in _loaded_by(program))}
+    files.update(_part_of_gcc("file", name) for name in (*_STATIC_LINK_FILES, "liblto_plugin.so"))
+    # Only the headers in use, which depend on the Dockerfile's -O2: /usr/include can be hundreds of MB.
+    rule = run(_GCC, "-O2", "-M", "-xc", "-", stdin=LIMIT_HOOK_SOURCE.read_text())
+    files.update(map(Path, re.findall(r"/\S+", rule)))
+    for file in files:
+        _copy(file, root / file.relative_to("/"))
 
 
 def toolkit_base(root: Path) -> None:
