@@ -28,8 +28,9 @@ VERSION_MARK = "@DRIVER-VERSION@"
 
 _FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-O1", "-Wall", "-Wextra", "-Werror", "-s"]
 _SHARED = ["-shared", "-fPIC", "-Wl,-z,defs"]
-_CORE = ["state.c", "files.c", "procfs.c", "mig.c"]
-_NVML = ["session.c", "call.c", "nvml_device.c", "nvml_mig.c", "nvml_events.c"]
+_CORE = ["state.c", "files.c", "procfs.c", "mig.c", "marks.c"]
+_NVML = ["session.c", "call.c", "nvml_device.c", "nvml_mig.c", "nvml_events.c", "nvml_sharing.c"]
+_MPS = [f"mps_{part}.c" for part in ("main", "daemon", "devices", "servers", "v2", "v3", "wire")]
 
 
 def _compile(output: Path, *arguments: str) -> None:
@@ -46,7 +47,7 @@ def _compile_nvml_and_smi(out: Path) -> None:
     link = ["-fvisibility=hidden", f"-Wl,-soname,{NVML}.so.1", "-pthread", "-ldl"]
     _compile(out / NVML, *_SHARED, *_CORE, *_NVML, *link)
     runpath = f"-Wl,--enable-new-dtags,-rpath,$ORIGIN/../lib/{TRIPLET}"
-    _compile(out / "nvidia-smi", "smi.c", "smi_mig.c", str(out / NVML), runpath)
+    _compile(out / "nvidia-smi", "smi.c", "smi_mig.c", "smi_sharing.c", str(out / NVML), runpath)
 
 
 def _compile_all(out: Path) -> None:
@@ -57,6 +58,8 @@ def _compile_all(out: Path) -> None:
             pool.submit(_compile, out / "core.so", *_SHARED, "-Wl,-Bsymbolic", *_CORE),
             pool.submit(_compile, out / "nvidia-modprobe", "-static", "modprobe.c", *_CORE),
             pool.submit(_compile, out / "nvidia-cdi-hook", "-static", "hook.c", "json.c", "files.c"),
+            pool.submit(_compile, out / "nvidia-cuda-mps-control", "-static", *_MPS, *_CORE),
+            pool.submit(_compile, out / "cuda-client", "-static", "cuda_client.c", "mps_wire.c"),
         ]
         for name, soname in STUBS.items():
             flag = f"-Wl,-soname,{soname or f'{name}.so.{VERSION_MARK}'}"

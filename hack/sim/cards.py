@@ -1,16 +1,18 @@
 """What a test or an administrator does to one card's record, without going through NVML."""
 
 import uuid
-from ctypes import byref, c_uint32
+from ctypes import byref, c_uint32, create_string_buffer
 from typing import Any
 
-from hack.sim import sysfs
+from hack.sim import mps, sysfs
 from hack.sim.errors import SimError
 from hack.sim.models import MAX_CARDS, Model
-from hack.sim.state import NO_ID, Card, Instance, Process, Profile, core
+from hack.sim.state import NO_ID, Card, Instance, Process, Profile, State, core
 
 _ARCHITECTURES = {"Volta": 5, "Turing": 6, "Ampere": 7, "Ada": 8, "Hopper": 9, "Blackwell": 10}
 _REFUSALS = {2: "the profile cannot start there", 3: "MIG is off", 23: "its memory or engines are taken"}
+COMPUTE_MODES = {"DEFAULT": 0, "PROHIBITED": 2, "EXCLUSIVE_PROCESS": 3}
+TIME_SLICES = {"Default": 0, "Short": 1, "Medium": 2, "Long": 3}
 
 
 def new_card(model: Model, slot: int, count: int) -> Card:
@@ -65,14 +67,25 @@ def instance_at(card: Card, start: int) -> Instance:
     raise SimError(f"{card.pci.decode()} has no instance at {start}")
 
 
-def _is_busy(card: Card, gi: Instance) -> bool:
-    return any(process.pid and process.gi == gi.id for process in card.processes)
+def number_of(name: str, known: dict[str, int]) -> int:
+    if name not in known:
+        raise SimError(f"{name!r} is none of {', '.join(known)}")
+    return known[name]
 
 
-def set_mig(card: Card, enabled: bool) -> None:
+def _name_of(number: int, known: dict[str, int]) -> str:
+    return next(name for name in known if known[name] == number)
+
+
+def _busy(state: State, card: Card) -> set[int]:
+    """The ids of the instances with a process, and NO_ID for one on the card itself."""
+    return {process.gi for process in card.processes if process.pid} | mps.held_instances(state, card.slot)
+
+
+def set_mig(state: State, card: Card, enabled: bool) -> None:
     if not card.profile_count:
         raise SimError(f"{card.name.decode()} has no MIG")
-    if card.mig != enabled and (instances(card) or any(process.pid for process in card.processes)):
+    if card.mig != enabled and (instances(card) or _busy(state, card)):
         raise SimError(f"{card.pci.decode()} has instances or processes, so its MIG mode cannot change")
     card.mig = card.mig_pending = enabled
 
@@ -96,9 +109,9 @@ def make_instance(card: Card, name: str, start: int, compute: str) -> None:
             core().mig_create_compute(byref(card), gi, 0, byref(ci))
 
 
-def remove_instance(card: Card, start: int) -> None:
+def remove_instance(state: State, card: Card, start: int) -> None:
     gi = instance_at(card, start)
-    if _is_busy(card, gi):
+    if gi.id in _busy(state, card):
         raise SimError(f"the instance at {start} on {card.pci.decode()} is busy")
     gi.serial = 0
 
@@ -128,29 +141,31 @@ def raise_xid(card: Card, xid: int) -> None:
     card.xid_count += 1
 
 
-def reset(card: Card) -> None:
+def reset(state: State, card: Card) -> None:
+    mps.kill(state, card.slot)
+    state.clear_memory_limits(card.slot)
     for gi in card.instances:
         gi.serial = 0
-    card.lost = card.compute_mode = card.mps_daemon_count = 0
+    card.lost = card.compute_mode = card.time_slice = 0
     card.mig = card.mig_pending
 
 
-def unbind(card: Card) -> None:
+def unbind(state: State, card: Card) -> None:
     """Only Ampere stores its MIG mode on the card."""
     if card.architecture != _ARCHITECTURES["Ampere"]:
         card.mig_pending = 0
-    reset(card)
+    reset(state, card)
     card.bound = card.monitored = 0
 
 
-def summary(card: Card) -> dict[str, Any]:
+def summary(state: State, card: Card) -> dict[str, Any]:
     return {
         "pci": card.pci.decode(),
         "driver": "nvidia" if card.bound else None,
         "migEnabled": bool(card.mig),
-        "computeMode": "EXCLUSIVE_PROCESS" if card.compute_mode else "DEFAULT",
+        "computeMode": _name_of(card.compute_mode, COMPUTE_MODES),
         "instances": [_placement(card, gi) for gi in instances(card)],
-        "mpsDaemons": card.mps_daemon_count,
+        "mpsDaemons": mps.count(state, card.slot, mps.DAEMON),
     }
 
 
@@ -158,23 +173,39 @@ def _placement(card: Card, gi: Instance) -> dict[str, Any]:
     return {"profile": card.profiles[gi.profile].name.decode(), "start": gi.start}
 
 
-def details(card: Card) -> dict[str, Any]:
+def _mig_uuid(card: Card, gi: Instance) -> str | None:
+    """That of the instance's first MIG device."""
+    for i, ci in enumerate(gi.computes):
+        if ci.serial:
+            text = create_string_buffer(96)
+            core().mig_device_uuid(byref(card), byref(gi), i, text)
+            return text.value.decode()
+    return None
+
+
+def details(state: State, card: Card) -> dict[str, Any]:
+    busy = _busy(state, card)
     return {
         "uuid": card.uuid.decode(),
         "minor": card.minor,
         "migEnabled": bool(card.mig),
         "migPending": bool(card.mig_pending),
+        "computeMode": _name_of(card.compute_mode, COMPUTE_MODES),
+        "timeSlice": _name_of(card.time_slice, TIME_SLICES),
+        "memoryLimits": state.memory_limits(card.slot),
+        "mpsClients": mps.count(state, card.slot, mps.CLIENT),
         "instances": [
             {
                 **_placement(card, gi),
                 "id": gi.id,
                 "serial": gi.serial,
+                "uuid": _mig_uuid(card, gi),
                 "computeInstances": [
                     {"id": i, "profileId": ci.profile_id, "smCount": ci.sm_count}
                     for i, ci in enumerate(gi.computes)
                     if ci.serial
                 ],
-                "busy": _is_busy(card, gi),
+                "busy": gi.id in busy,
             }
             for gi in instances(card)
         ],

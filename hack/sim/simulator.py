@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
-from hack.sim import cards, driver_files, files, kernel, rules, sysfs
+from hack.sim import cards, driver_files, files, kernel, mps, rules, sysfs
 from hack.sim.errors import SimError
 from hack.sim.models import parse_gpus
 from hack.sim.state import NO_ID, Card, Host, State
@@ -53,13 +53,13 @@ class Simulator:
     def report(self) -> dict[str, Any]:
         """What `hack/lab gpus` prints."""
         return {
-            "cards": [cards.summary(card) for card in self._state.cards()],
+            "cards": [cards.summary(self._state, card) for card in self._state.cards()],
             "harm": self._state.log("harm"),
         }
 
     def details(self, pci: str) -> dict[str, Any]:
         """`migPending` is NVML's pending mode: it equals `migEnabled` unless a change is waiting."""
-        return cards.details(self._state.card(self._slot(pci)))
+        return cards.details(self._state, self._state.card(self._slot(pci)))
 
     def changes(self) -> list[str]:
         """Every state-changing NVML call so far, failed ones too, as "<call> <pci>"."""
@@ -81,7 +81,7 @@ class Simulator:
             if kind in ("idle", "recover"):
                 self._end_processes(card)
             if kind == "recover":
-                cards.reset(card)
+                cards.reset(self._state, card)
             if kind == "lost":
                 card.lost = 1
                 cards.raise_xid(card, _XID_FELL_OFF_THE_BUS)
@@ -101,7 +101,7 @@ class Simulator:
     def set_mig(self, pci: str, enabled: bool) -> None:
         """Sets the mode as if it had been so since boot: clients do not block it and the minor stays."""
         with self._change(pci) as card:
-            cards.set_mig(card, enabled)
+            cards.set_mig(self._state, card, enabled)
 
     def make_instance(self, pci: str, profile: str, start: int, compute: str = "full") -> None:
         """`compute` is full, none, or split into compute instances of one slice each."""
@@ -110,14 +110,48 @@ class Simulator:
 
     def remove_instance(self, pci: str, start: int) -> None:
         with self._change(pci) as card:
-            cards.remove_instance(card, start)
+            cards.remove_instance(self._state, card, start)
 
     def set_monitor(self, pci: str, on: bool) -> None:
         """An idle foreign NVML client, which makes a mode change InUse."""
         with self._change(pci) as card:
             card.monitored = on
 
+    def set_compute_mode(self, pci: str, name: str) -> None:
+        """`name` is DEFAULT, PROHIBITED or EXCLUSIVE_PROCESS."""
+        with self._change(pci) as card:
+            card.compute_mode = cards.number_of(name, cards.COMPUTE_MODES)
+
+    def set_time_slice(self, pci: str, name: str) -> None:
+        """`name` is Default, Short, Medium or Long."""
+        with self._change(pci) as card:
+            card.time_slice = cards.number_of(name, cards.TIME_SLICES)
+
+    def kill_mps(self, pci: str) -> None:
+        """The daemons that serve the card or one of its instances die by SIGKILL."""
+        mps.kill(self._state, self._slot(pci))
+
     # An awkward platform or driver
+
+    def reject_time_slice(self, pci: str) -> None:
+        """`nvidia-smi compute-policy` is NotSupported, as on a Tesla P4."""
+        with self._change(pci) as card:
+            card.rejects_time_slice = 1
+
+    def remove_mps(self) -> None:
+        """Deletes the MPS programs, until the next `load_driver`."""
+        driver_files.remove_mps(self.root)
+
+    def break_mps(self, on: bool) -> None:
+        """New MPS daemons exit as they start. Running ones go on."""
+        marker = self._state.directory / "mps-broken"
+        if on:
+            files.write(marker, "")
+        else:
+            files.remove(marker)
+
+    def use_cgroup_v1(self) -> None:
+        sysfs.use_cgroup_v1(self.root / "sys")
 
     def refuse_reset(self, pci: str) -> None:
         """Mode changes stay pending with ResetRequired, though nothing shows a VM."""
@@ -208,7 +242,7 @@ class Simulator:
         for pci in self.addresses:
             with self._change(pci) as card:
                 self._end_processes(card)
-                cards.unbind(card)
+                cards.unbind(self._state, card)
         sysfs.unbind(self.root / "sys", self._state.cards())
         kernel.remove_nodes(self.root)
         kernel.remove_module_files(self.root)

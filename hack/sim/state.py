@@ -14,6 +14,8 @@ from hack.sim.models import MAX_CARDS
 
 STATE_DIR = ".sim"
 NO_ID = 0xFFFFFFFF
+_MAX_MARKS = 1024
+_NO_LIMIT = {"soft": 0, "hard": 2**64 - 1}
 
 
 def _numbers(names: str, kind: type = c_uint32) -> list[tuple[str, type]]:
@@ -60,8 +62,7 @@ class Card(Structure):
         ("name", c_char * 64),
         *_numbers("slot device_id memory_mib architecture cc_major cc_minor has_encoder units"),
         *_numbers("bound minor spare_minor lost mig mig_pending refuses_reset monitored hides_profiles"),
-        *_numbers("compute_mode mps_daemon_count"),
-        ("mps_daemons", c_uint32 * 8),
+        *_numbers("compute_mode time_slice rejects_time_slice"),
         *_numbers("last_serial unpublished xid_count"),
         ("xids", c_uint32 * 32),
         ("profile_count", c_uint32),
@@ -71,9 +72,13 @@ class Card(Structure):
     )
 
 
+class Mark(Structure):
+    _fields_ = _numbers("slot kind gi ci tag pid")
+
+
 @functools.cache
 def core() -> ctypes.CDLL:
-    """The functions of c/state.h and c/mig.h."""
+    """The functions of c/state.h, c/mig.h and c/marks.h."""
     library = ctypes.CDLL(str(build.artefacts() / "core.so"))
     library.host_commit.restype = library.card_commit.restype = ctypes.c_bool
     for name, mirror in (("host_size", Host), ("card_size", Card)):
@@ -90,10 +95,14 @@ class State:
         self._root = os.fsencode(root)
 
     def initialize(self, host: Host, cards: list[Card]) -> None:
-        for name in ("clients", "changes", "harm"):
+        for name in ("clients", "changes", "harm", "mps"):
             files.write(self.directory / name, "")
         for card in cards:
             files.write(self.directory / f"card{card.slot}", bytes(card))
+            self.clear_memory_limits(card.slot)
+            switch = self.directory / f"mps-kill{card.slot}"
+            os.mkfifo(switch)
+            switch.chmod(0o666)
         files.write(self.directory / "host", bytes(host))
 
     def host(self) -> Host:
@@ -129,6 +138,18 @@ class State:
         with self.change_host() as host:
             host.counter += 1
         return int(host.counter)
+
+    def marks(self, slot: int, kind: int) -> list[Mark]:
+        marks = (Mark * _MAX_MARKS)()
+        return list(marks[: core().marks_list(self._root, slot, kind, marks)])
+
+    def memory_limits(self, slot: int) -> dict[str, dict[str, int]]:
+        lines = (line.split(" ", 2) for line in self.log(f"limits{slot}"))
+        latest = {cgroup: {"soft": int(soft), "hard": int(hard)} for soft, hard, cgroup in lines}
+        return {cgroup: limits for cgroup, limits in latest.items() if limits != _NO_LIMIT}
+
+    def clear_memory_limits(self, slot: int) -> None:
+        files.write(self.directory / f"limits{slot}", "")
 
     def log(self, name: str) -> list[str]:
         return (self.directory / name).read_text().splitlines()

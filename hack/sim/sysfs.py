@@ -74,6 +74,7 @@ def populate(sys: Path, host: Host, cards: list[Card]) -> None:
     files.write(sys / "class/dmi/id/sys_vendor", vendor + "\n")
     files.write(sys / "class/dmi/id/product_name", product + "\n")
     files.make_directory(sys / "module")
+    files.write(sys / "fs/cgroup/cgroup.controllers", "cpuset cpu io memory hugetlb pids rdma misc\n")
 
     # Two decoys: a display that is no accelerator, and an NVIDIA function that is no GPU (an NVSwitch).
     numa = -1 if host.vm else 0
@@ -88,6 +89,12 @@ def populate(sys: Path, host: Host, cards: list[Card]) -> None:
         numa = -1 if host.vm else card.slot // 2 * 2 // complexes
         bridge = _add_bridge(sys, _root_bus(card.slot), card.slot % 2, numa)
         _add_function(sys, bridge / card.pci.decode(), _NVIDIA, card.device_id, 0x030200, numa)
+
+
+def use_cgroup_v1(sys: Path) -> None:
+    files.remove(sys / "fs/cgroup/cgroup.controllers")
+    for controller in ("cpu", "devices", "memory"):
+        files.make_directory(sys / "fs/cgroup" / controller)
 
 
 def bind(sys: Path, host: Host, cards: list[Card]) -> None:

@@ -25,7 +25,8 @@ enum {
     ARGUMENT_VERSION_MISMATCH = 25,
     UNKNOWN = 999,
 };
-enum { GI_PROFILE_NUMBERS = 18, CI_PROFILE_NUMBERS = 9, TEXT_SIZE = 96 };
+enum { GI_PROFILE_NUMBERS = 18, CI_PROFILE_NUMBERS = 9, TEXT_SIZE = 96, TIME_SLICES = 4 };
+enum { EXCLUSIVE_THREAD = 1, PROHIBITED, EXCLUSIVE_PROCESS };
 
 /* A pointer to callers; here a number that names what it stands for, so a stale one can be told. */
 typedef uint64_t handle;
@@ -65,6 +66,14 @@ struct ci_info {
     uint32_t id, profile_id;
     struct placement placement;
 };
+struct memory_limits {
+    const char *cgroup;
+    unsigned long long soft, hard;
+};
+struct memory_usage {
+    struct memory_limits limits;
+    uint64_t used;
+};
 struct event {
     handle device;
     uint64_t type, data;
@@ -85,6 +94,9 @@ API int nvmlDeviceGetName(handle device, char *text, uint32_t size);
 API int nvmlDeviceGetUUID(handle device, char *text, uint32_t size);
 API int nvmlDeviceGetPciInfo_v3(handle device, struct pci_info *info);
 API int nvmlDeviceGetMemoryInfo(handle device, struct memory_info *info);
+API int nvmlDeviceSetComputeMode(handle device, uint32_t mode);
+API int nvmlInternalGetTimeSlice(handle device, uint32_t *length);
+API int nvmlInternalSetTimeSlice(handle device, uint32_t length);
 API int nvmlDeviceGetMigMode(handle device, uint32_t *current, uint32_t *pending);
 API int nvmlDeviceSetMigMode(handle device, uint32_t mode, int *status);
 API int nvmlDeviceGetMigDeviceHandleByIndex(handle device, uint32_t index, handle *mig_device);

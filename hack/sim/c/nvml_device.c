@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "call.h"
+#include "marks.h"
 
 #define MIB (1ull << 20)
 #define PROCESS_MEMORY (256 * MIB)
@@ -134,9 +135,20 @@ API int nvmlDeviceGetPciInfo_v3(handle device, struct pci_info *info) {
     return SUCCESS;
 }
 
-/* Fills up to `room` entries with the processes on the handle, and returns how many there are. */
+/* These fill up to `room` entries with the processes on the handle, and return how many there are. */
+static uint32_t list_mps(const struct call *call, uint32_t kind, struct process_info *infos, uint32_t room) {
+    struct mark marks[MAX_MARKS];
+    uint32_t count = 0, found = marks_list(sim_root, call->card.slot, kind, marks);
+    for (const struct mark *m = marks; m < marks + found; m++) {
+        if (call->ci && (m->gi != call->gi->id || m->ci != call->ci - call->gi->computes)) continue;
+        if (count < room) infos[count] = (struct process_info){m->pid, PROCESS_MEMORY, m->gi, m->ci};
+        count++;
+    }
+    return count;
+}
+
 static uint32_t list_processes(const struct call *call, struct process_info *infos, uint32_t room) {
-    uint32_t count = 0;
+    uint32_t count = list_mps(call, MARK_SERVER, infos, room);
     for (const struct process *p = call->card.processes; p < call->card.processes + MAX_PROCESSES; p++) {
         if (!p->pid || (call->ci && (p->gi != call->gi->id || p->ci != call->ci - call->gi->computes)))
             continue;
@@ -189,11 +201,6 @@ API int nvmlDeviceGetEncoderCapacity(handle device, uint32_t codec, uint32_t *pe
     return give(percent, 100);
 }
 
-API int nvmlDeviceGetComputeMode(handle device, uint32_t *mode) {
-    BEGIN(device, CARD, READ);
-    return give(mode, call.card.compute_mode);
-}
-
 API int nvmlDeviceGetComputeRunningProcesses_v3(handle device, uint32_t *count, struct process_info *infos) {
     BEGIN(device, CARD | MIG_DEVICE, READ);
     REQUIRE(count && (infos || !*count), INVALID_ARGUMENT);
@@ -211,9 +218,12 @@ API int nvmlDeviceGetGraphicsRunningProcesses_v3(handle device, uint32_t *count,
 
 API int nvmlDeviceGetMPSComputeRunningProcesses_v3(handle device, uint32_t *count,
                                                    struct process_info *infos) {
-    (void)infos;
     BEGIN(device, CARD | MIG_DEVICE, READ);
-    return give(count, 0);
+    REQUIRE(count && (infos || !*count), INVALID_ARGUMENT);
+    REQUIRE(may_see_usage(&call), NO_PERMISSION);
+    uint32_t room = *count;
+    *count = list_mps(&call, MARK_CLIENT, infos, room);
+    return *count <= room ? SUCCESS : INSUFFICIENT_SIZE;
 }
 
 API int nvmlDeviceGetGpuInstanceId(handle device, uint32_t *id) {

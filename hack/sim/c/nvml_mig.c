@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "call.h"
+#include "marks.h"
 
 static handle handle_of(const struct call *call, enum kind kind, uint32_t serial) {
     return make_handle(&call->session, kind, call->card.slot, serial);
@@ -16,16 +17,23 @@ API int nvmlDeviceGetMigMode(handle device, uint32_t *current, uint32_t *pending
     return SUCCESS;
 }
 
+/* An MPS server holds a device as any process does. Its daemon alone does not. */
+static bool has_process(const struct card *card, uint32_t gi, uint32_t ci) {
+    return mig_has_process(card, gi, ci) || marks_any(sim_root, card->slot, MARK_SERVER, gi, ci);
+}
+
 static int mode_change_obstacle(const struct call *call) {
     const struct card *card = &call->card;
-    const char *tenant = mig_has_process(card, NO_ID, NO_ID) ? "a process"
-                         : mig_has_instances(card)           ? "instances"
-                                                             : NULL;
+    const char *tenant = has_process(card, NO_ID, NO_ID) ? "a process"
+                         : mig_has_instances(card)       ? "instances"
+                                                         : NULL;
     if (tenant) {
         state_log(sim_root, "harm", "%s: attempt to change the MIG mode with %s on the card", card->pci,
                   tenant);
         return IN_USE;
     }
+    if (marks_any(sim_root, card->slot, MARK_DAEMON, NO_ID, NO_ID))
+        state_log(sim_root, "harm", "%s: attempt to change the MIG mode under an MPS daemon", card->pci);
     if (card->monitored || session_has_rival(card->slot)) return IN_USE;
     if (card->refuses_reset || (call->host.vm && card->architecture == AMPERE)) return RESET_REQUIRED;
     return SUCCESS;
@@ -155,10 +163,12 @@ API int nvmlGpuInstanceGetInfo(handle gi, struct gi_info *info) {
 }
 
 static bool log_if_busy(const struct call *call, const char *what) {
-    if (!mig_has_process(&call->card, call->gi->id, NO_ID)) return false;
-    state_log(sim_root, "harm", "%s: attempt to destroy %s busy instance %s at %u", call->card.pci, what,
-              call->card.profiles[call->gi->profile].name, call->gi->start);
-    return true;
+    bool busy = has_process(&call->card, call->gi->id, NO_ID);
+    if (busy || marks_any(sim_root, call->card.slot, MARK_DAEMON, call->gi->id, NO_ID))
+        state_log(sim_root, "harm", "%s: attempt to destroy %s %sinstance %s at %u%s", call->card.pci, what,
+                  busy ? "busy " : "", call->card.profiles[call->gi->profile].name, call->gi->start,
+                  busy ? "" : " under an MPS daemon");
+    return busy;
 }
 
 API int nvmlGpuInstanceDestroy(handle gi) {
@@ -226,7 +236,7 @@ API int nvmlComputeInstanceDestroy(handle ci) {
     BEGIN(ci, COMPUTE_INSTANCE, CHANGE);
     /* The driver lets an idle part of a busy instance go, but its owner has been harmed all the same. */
     log_if_busy(&call, "a compute instance of the");
-    REQUIRE(!mig_has_process(&call.card, call.gi->id, call.ci - call.gi->computes), IN_USE);
+    REQUIRE(!has_process(&call.card, call.gi->id, call.ci - call.gi->computes), IN_USE);
     *call.ci = (struct compute){0};
     return call_commit(&call);
 }

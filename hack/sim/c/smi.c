@@ -26,14 +26,19 @@ bool parse_number(const char *text, uint32_t *number) {
 
 static bool parse(char **args, struct options *o) {
     if (*args && strcmp(*args, "mig") == 0) o->mig = true, args++;
+    if (!o->mig && *args && strcmp(*args, "compute-policy") == 0) o->policy = true, args++;
+    bool plain = !o->mig && !o->policy;
     const struct {
         const char *brief, *full;
         bool applies, *flag;
         const char **value;
     } known[] = {
         {"-i", "--id", true, NULL, &o->gpus},
-        {"-L", "--list-gpus", !o->mig, &o->list, NULL},
-        {"-mig", "--multi-instance-gpu", !o->mig, NULL, &o->mode},
+        {"-L", "--list-gpus", plain, &o->list, NULL},
+        {"-mig", "--multi-instance-gpu", plain, NULL, &o->mode},
+        {"-c", "--compute-mode", plain, NULL, &o->compute_mode},
+        {"-l", "--list", o->policy, &o->list_policies, NULL},
+        {"--set-timeslice", "--set-timeslice", o->policy, NULL, &o->time_slice},
         {"-cgi", "--create-gpu-instance", o->mig, NULL, &o->create_instances},
         {"-C", "--default-compute-instance", o->mig, &o->with_compute, NULL},
         {"-cci", "--create-compute-instance", o->mig, &o->create_compute, &o->compute_profiles},
@@ -56,9 +61,11 @@ static bool parse(char **args, struct options *o) {
         if (value) *option->value = value;
     }
     if (o->mode && strcmp(o->mode, "0") && strcmp(o->mode, "1")) return false;
+    if (o->compute_mode && !parse_compute_mode(o->compute_mode, &(uint32_t){0})) return false;
+    if (o->policy) return o->list_policies != !!o->time_slice;
     int actions = !!o->create_instances + o->create_compute + o->destroy_compute + o->destroy_instances +
                   o->list_instances + o->list_profiles;
-    return actions == o->mig && !(o->list && o->mode);
+    return actions == o->mig && o->list + !!o->mode + !!o->compute_mode <= 1;
 }
 
 static bool find_index(const char *name, uint32_t total, uint32_t *index) {
@@ -133,8 +140,10 @@ static int run(const struct options *options) {
         return NOT_FOUND;
     }
     if (options->mig) return run_mig(options, indexes, count);
+    if (options->policy) return run_policy(options, indexes, count);
 
-    if (!options->list && !options->mode) {
+    bool changes = options->mode || options->compute_mode;
+    if (!options->list && !changes) {
         char version[TEXT_SIZE] = "";
         nvmlSystemGetDriverVersion(version, sizeof version);
         printf("NVIDIA-SMI %s    Driver Version: %s\n", version, version);
@@ -147,10 +156,11 @@ static int run(const struct options *options) {
         error = error           ? complain(error, "Unable to determine the device handle for GPU%u", *index)
                 : options->list ? list_card(*index, device)
                 : options->mode ? set_mode(*index, device, options->mode[0] == '1')
+                : changes       ? set_compute_mode(*index, device, options->compute_mode)
                                 : summarize_card(*index, device);
         if (error) status = error;
     }
-    if (options->mode && !status) puts("All done.");
+    if (changes && !status) puts("All done.");
     return status;
 }
 
@@ -158,7 +168,8 @@ int main(int argc, char **argv) {
     struct options options = {0};
     if (argc < 1 || !parse(argv + 1, &options)) {
         puts("Invalid combination of input arguments. The simulated nvidia-smi takes:\n"
-             "  nvidia-smi [-i GPU,...] [-L | -mig 0|1]\n"
+             "  nvidia-smi [-i GPU,...] [-L | -mig 0|1 | -c MODE]\n"
+             "  nvidia-smi compute-policy [-i GPU,...] -l | --set-timeslice 0..3\n"
              "  nvidia-smi mig [-i GPU,...] -lgip | -lgi | -cgi PROFILE[:START],... [-C]\n"
              "  nvidia-smi mig [-i GPU,...] [-gi ID,...] -cci [PROFILE,...] | -dci | -dgi");
         return INVALID_ARGUMENT;

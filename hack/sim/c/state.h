@@ -75,7 +75,7 @@ struct card {
     uint32_t device_id, memory_mib, architecture, cc_major, cc_minor, has_encoder, units;
     uint32_t bound, minor, spare_minor, lost;
     uint32_t mig, mig_pending, refuses_reset, monitored, hides_profiles;
-    uint32_t compute_mode, mps_daemon_count, mps_daemons[MAX_INSTANCES];
+    uint32_t compute_mode, time_slice, rejects_time_slice;
     uint32_t last_serial;
     uint32_t unpublished; /* procfs may lag behind this record */
     uint32_t xid_count, xids[MAX_XIDS];

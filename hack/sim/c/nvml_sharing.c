@@ -1,0 +1,82 @@
+/* NVML: the compute mode, the time slice, and memory limits on cgroups. */
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "call.h"
+#include "files.h"
+
+#define CGROUPS "/fs/cgroup/"
+#define LIMITS "%s/" STATE_DIR "/limits%u"
+
+API int nvmlDeviceGetComputeMode(handle device, uint32_t *mode) {
+    BEGIN(device, CARD | MIG_DEVICE, READ);
+    REQUIRE(mode, INVALID_ARGUMENT);
+    *mode = call.card.compute_mode;
+    return SUCCESS;
+}
+
+API int nvmlDeviceSetComputeMode(handle device, uint32_t mode) {
+    BEGIN(device, CARD | MIG_DEVICE, CHANGE);
+    REQUIRE(mode <= EXCLUSIVE_PROCESS, INVALID_ARGUMENT);
+    REQUIRE(mode != EXCLUSIVE_THREAD && (call.ci || !call.card.mig), NOT_SUPPORTED);
+    call.card.compute_mode = mode;
+    return call_commit(&call);
+}
+
+/* NVML has no public call for the time slice. These two stand for nvidia-smi's private way in. */
+API int nvmlInternalGetTimeSlice(handle device, uint32_t *length) {
+    BEGIN(device, CARD, READ);
+    REQUIRE(!call.card.mig && !call.card.rejects_time_slice, NOT_SUPPORTED);
+    *length = call.card.time_slice;
+    return SUCCESS;
+}
+
+API int nvmlInternalSetTimeSlice(handle device, uint32_t length) {
+    BEGIN(device, CARD, CHANGE);
+    REQUIRE(length < TIME_SLICES, INVALID_ARGUMENT);
+    REQUIRE(!call.card.mig && !call.card.rejects_time_slice, NOT_SUPPORTED);
+    call.card.time_slice = length;
+    return call_commit(&call);
+}
+
+/* Gives the cgroup's path below fs/cgroup, without slashes at its ends. */
+static int find_cgroup(const struct call *call, const char *directory, char *cgroup) {
+    REQUIRE(!call->card.mig, NOT_SUPPORTED);
+    REQUIRE(access(PATH("%s/sys" CGROUPS "cgroup.controllers", sim_root), F_OK) == 0, NOT_SUPPORTED);
+    const char *below = directory ? strstr(directory, CGROUPS) : NULL;
+    REQUIRE(below && !strchr(below, '\n'), INVALID_ARGUMENT);
+    below += strlen(CGROUPS);
+    size_t length = strlen(format_path(cgroup, "%s", below + strspn(below, "/")));
+    while (length && cgroup[length - 1] == '/') cgroup[--length] = 0;
+    return length ? SUCCESS : INVALID_ARGUMENT;
+}
+
+/* Limits would not fit in the card's record, so they are lines in a file. A cgroup's last line counts. */
+API int nvmlDeviceSetMemoryLimits_v1(handle device, const struct memory_limits *limits) {
+    BEGIN(device, CARD | MIG_DEVICE, CHANGE);
+    REQUIRE(limits && limits->soft <= limits->hard, INVALID_ARGUMENT);
+    char cgroup[PATH_MAX];
+    int error = find_cgroup(&call, limits->cgroup, cgroup);
+    if (error) return error;
+    FILE *file = fopen(PATH(LIMITS, sim_root, call.card.slot), "ae");
+    REQUIRE(file, UNKNOWN);
+    fprintf(file, "%llu %llu %s\n", limits->soft, limits->hard, cgroup);
+    return fclose(file) ? UNKNOWN : SUCCESS;
+}
+
+API int nvmlDeviceGetMemoryLimits_v1(handle device, struct memory_usage *usage) {
+    BEGIN(device, CARD | MIG_DEVICE, READ);
+    REQUIRE(usage, INVALID_ARGUMENT);
+    char cgroup[PATH_MAX], other[PATH_MAX];
+    int error = find_cgroup(&call, usage->limits.cgroup, cgroup);
+    if (error) return error;
+    FILE *file = fopen(PATH(LIMITS, sim_root, call.card.slot), "re");
+    REQUIRE(file, UNKNOWN);
+    struct memory_limits line = {usage->limits.cgroup, 0, ULLONG_MAX};
+    *usage = (struct memory_usage){line, 0};
+    while (fscanf(file, "%llu %llu %4095[^\n]", &line.soft, &line.hard, other) == 3)
+        if (strcmp(other, cgroup) == 0) usage->limits = line;
+    fclose(file);
+    return SUCCESS;
+}
