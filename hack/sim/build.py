@@ -30,7 +30,7 @@ _FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-O1", "-Wall", "-Wextra", "-Werror", "
 _SHARED = ["-shared", "-fPIC", "-Wl,-z,defs"]
 _CORE = ["state.c", "files.c", "procfs.c", "mig.c", "marks.c"]
 _NVML = ["session.c", "call.c", "nvml_device.c", "nvml_mig.c", "nvml_events.c", "nvml_sharing.c"]
-_MPS = [f"mps_{part}.c" for part in ("main", "daemon", "devices", "servers", "v2", "v3", "wire")]
+_MPS = [f"mps_{part}.c" for part in ("main", "daemon", "devices", "servers", "v2", "v3", "config", "wire")]
 
 
 def _compile(output: Path, *arguments: str) -> None:

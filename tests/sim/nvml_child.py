@@ -37,9 +37,23 @@ def churn_in_threads(device: Any, rounds: int) -> None:
         list(pool.map(lambda start: churn(device, start, rounds), range(7)))
 
 
+def set_limits(device: Any, cgroup: str, soft: int, hard: int) -> None:
+    pynvml.nvmlDeviceSetMemoryLimits_v1(
+        device, pynvml.c_nvmlSetMemoryLimits_v1_t(cgroup.encode(), soft, hard)
+    )
+
+
+def get_limits(device: Any, cgroup: str) -> list[int]:
+    limits = pynvml.c_nvmlGetMemoryLimits_v1_t(cgroup.encode())
+    pynvml.nvmlDeviceGetMemoryLimits_v1(device, limits)
+    return [limits.softLimit, limits.hardLimit]
+
+
 CALLS: dict[str, Callable[..., Any]] = {
     "create_instance": create_instance,
     "churn_in_threads": churn_in_threads,
+    "set_limits": set_limits,
+    "get_limits": get_limits,
     "placements": listing(
         pynvml.nvmlDeviceGetGpuInstancePossiblePlacements, pynvml.c_nvmlGpuInstancePlacement_t
     ),

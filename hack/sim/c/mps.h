@@ -76,7 +76,7 @@ void begin_quit(uint32_t seconds);
 
 /* mps_devices.c */
 void claim_devices(void);
-/* These give 0 or a CUDA error. */
+/* Gives 0, or a CUDA error and its reason. */
 uint32_t open_devices(struct server *server, const char **reason);
 void mark_devices(const struct devices *devices, uint32_t kind, uint32_t tag, uint32_t pid, bool held);
 
@@ -102,4 +102,9 @@ void print_command(FILE *out, uint32_t pid);
 /* mps_v2.c, mps_v3.c and mps_config.c. `words` ends with NULL; the result is the exit status. */
 int run_v2(char **words, FILE *out);
 int run_v3(char **words, uint32_t uid, FILE *out);
+/* `words` are separated by spaces. */
+bool is_among(const char *word, const char *words);
+bool is_name(const char *name);
+/* Sets a limit of the namespace or a property of its server. False if the value is invalid. */
+bool set_option(struct namespace *namespace, const char *key, const char *value);
 bool apply_configuration(const char *path);

@@ -16,12 +16,14 @@ struct server *find_server(const char *name) {
 }
 
 struct namespace *find_namespace(const struct server *server, const char *name) {
-    EACH(space, mps.namespaces) if (server && space->server == server && SAME(space->name, name)) return space;
+    if (!server) return NULL;
+    EACH(space, mps.namespaces) if (space->server == server && SAME(space->name, name)) return space;
     return NULL;
 }
 
 char *pipe_directory(const struct server *server, const struct namespace *space, char *path) {
-    return format_path(path, "%s/%s%s%s", mps.pipes, server->name, space ? "/" : "", space ? space->name : "");
+    if (!space) return format_path(path, "%s/%s", mps.pipes, server->name);
+    return format_path(path, "%s/%s/%s", mps.pipes, server->name, space->name);
 }
 
 static bool open_socket(const struct server *server, const struct namespace *space, int *listener) {
@@ -189,7 +191,9 @@ static void admit(struct peer *peer, struct namespace *space) {
 void admit_clients(void) {
     for (;;) {
         struct peer *first = NULL;
-        EACH(peer, mps.peers) if (peer->state == QUEUED && (!first || peer->serial < first->serial)) first = peer;
+        EACH(peer, mps.peers) {
+            if (peer->state == QUEUED && (!first || peer->serial < first->serial)) first = peer;
+        }
         if (!first) return;
         if (mps.quitting) {
             refuse(first, CUDA_CONNECTION_FAILED, "the MPS daemon is quitting");

@@ -3,8 +3,6 @@
 
 #include "mps.h"
 
-#define INVALID "Invalid command\n"
-
 /* Limits given by UUID read back as set, and have no effect. */
 static struct spelling {
     char device[64];
@@ -71,7 +69,8 @@ static bool server_command(struct server *server, const char *verb, char **args,
         return fputs("1\n", out) >= 0;
     }
     if (strncmp(verb, "get_", 4) && strncmp(verb, "set_", 4)) return false;
-    return limit_command(&find_namespace(server, "default")->limits, *verb == 's', verb + 4, args, count, out);
+    struct limits *limits = &find_namespace(server, "default")->limits;
+    return limit_command(limits, *verb == 's', verb + 4, args, count, out);
 }
 
 static bool dispatch(const char *verb, char **args, int count, FILE *out) {
@@ -103,6 +102,6 @@ static bool dispatch(const char *verb, char **args, int count, FILE *out) {
 int run_v2(char **words, FILE *out) {
     int count = 0;
     while (words[count + 1]) count++;
-    if (!dispatch(words[0], words + 1, count, out)) fputs(INVALID, out);
+    if (!dispatch(words[0], words + 1, count, out)) fputs("Invalid command\n", out);
     return 0;
 }
