@@ -1,58 +1,77 @@
-"""The flags of `gpu-dra serve`. Each can also be set as GPU_DRA_<FLAG>."""
+"""The flags of `gpu-dra`'s commands. Each can also be set as GPU_DRA_<FLAG>."""
 
 import argparse
+import functools
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from dra_plugin.model.terms import parse_kinds, parse_switch
+from dra_plugin.model.terms import KINDS, parse_kinds, parse_switch
+from partition.mps.folders import MAX_BASE_LENGTH
 
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 def add_serve_options(parser: argparse.ArgumentParser) -> None:
-    def option(
-        flag: str, parse: Callable[[str], object], default: str | None, text: str, **more: str
-    ) -> None:
-        variable = "GPU_DRA_" + flag.upper().replace("-", "_")
-
-        def checked(value: str) -> object:
-            try:
-                return parse(value.strip())
-            except ValueError as error:
-                raise argparse.ArgumentTypeError(f"{error} (also set by {variable})") from None
-
-        parser.add_argument(
-            f"--{flag}",
-            type=checked,
-            default=os.environ.get(variable, "").strip() or default,
-            help=f"{text} [{variable}{f', default {default}' if default else ''}]",
-            **more,  # type: ignore[arg-type]
-        )
-
+    option = functools.partial(_add, parser)
+    switch = functools.partial(_add, parser, nargs="?", const="true")
     option("node-name", _node_name, "", "the name of this Node; required")
     option("kubeconfig", str, None, "a kubeconfig file; else $KUBECONFIG; else the pod's service account")
-    option("kubelet-root", _path, "/var/lib/kubelet", "the kubelet's root folder")
+    _add_common_options(parser)
     option("cdi-dir", _path, "/var/run/cdi", "where the container runtime reads CDI specs")
+    option("cdi-hook", _path, "/usr/bin/nvidia-cdi-hook", "NVIDIA's CDI hook, to be copied to the host")
+    option("limit-hook", _path, "/usr/bin/gpu-dra-limit-hook", "the hook that sets hard memory limits")
+    option("http-address", _address, ":8080", "where /metrics, /healthz and /readyz are served")
+    option("offers", parse_kinds, "all", f"the kinds of offer to publish: all, or some of {', '.join(KINDS)}")
+    switch("pin-layout", parse_switch, "false", "publish MIG as it is and never change it")
+    switch("allow-cross-namespace-sharing", parse_switch, "false", "let namespaces share a card or partition")
+    switch("allow-burst", parse_switch, "true", "let a share's ceilings exceed what it reserves")
+    option("poll-interval", _seconds, "2", "seconds between readings of each card")
+    option("release-grace", _seconds, "120", "seconds before a vanished claim's idle devices are released")
+
+
+def add_supervisor_options(parser: argparse.ArgumentParser) -> None:
+    option = functools.partial(_add, parser)
+    _add_common_options(parser)
+    option("mps-dir", _mps_dir, "/run/gpu-dra/mps", "the host folder for the daemons, seen at the same path")
+    option("mps-shm-size", _size, "16Gi", "the size of the /dev/shm that a daemon shares with its clients")
+
+
+def _add_common_options(parser: argparse.ArgumentParser) -> None:
+    option = functools.partial(_add, parser)
+    option("kubelet-root", _path, "/var/lib/kubelet", "the kubelet's root folder")
     option("host-root", _path, "/", "where this process sees the host's /")
     option("driver-root", _path, "/", "the host folder that holds the GPU driver's files")
     option("sys-root", _path, "/sys", "the host's sysfs")
     option("proc-root", _path, "/proc", "the host's procfs")
-    option("cdi-hook", _path, "/usr/bin/nvidia-cdi-hook", "NVIDIA's CDI hook, to be copied to the host")
-    option("http-address", _address, ":8080", "where /metrics, /healthz and /readyz are served")
-    option("offers", parse_kinds, "all", "the kinds of offer to publish: all, or a list of card, mig")
-    option(
-        "pin-layout",
-        parse_switch,
-        "false",
-        "publish MIG as it is and never change it",
-        nargs="?",
-        const="true",
-    )
-    option("poll-interval", _seconds, "2", "seconds between readings of each card")
-    option("release-grace", _seconds, "120", "seconds before a vanished claim's idle devices are released")
     option("log-level", _log_level, "info", ", ".join(_LOG_LEVELS))
+
+
+def _add(
+    parser: argparse.ArgumentParser,
+    flag: str,
+    parse: Callable[[str], object],
+    default: str | None,
+    text: str,
+    **more: Any,
+) -> None:
+    variable = "GPU_DRA_" + flag.upper().replace("-", "_")
+
+    def checked(value: str) -> object:
+        try:
+            return parse(value.strip())
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{error} (also set by {variable})") from None
+
+    parser.add_argument(
+        f"--{flag}",
+        type=checked,
+        default=os.environ.get(variable, "").strip() or default,
+        help=f"{text} [{variable}{f', default {default}' if default else ''}]",
+        **more,
+    )
 
 
 def _node_name(text: str) -> str:
@@ -67,6 +86,24 @@ def _path(text: str) -> Path:
     if not text.startswith("/"):
         raise ValueError(f"{text!r} is not an absolute path")
     return Path(text)
+
+
+def _mps_dir(text: str) -> Path:
+    path = _path(text)
+    if len(os.fsencode(path)) > MAX_BASE_LENGTH:
+        raise ValueError(
+            f"{text!r} is longer than {MAX_BASE_LENGTH} bytes, too long for the sockets below it"
+        )
+    if ":" in text:
+        raise ValueError(f"{text!r} has a colon, so it cannot be on the daemons' search paths")
+    return path
+
+
+def _size(text: str) -> int:
+    size = re.fullmatch(r"([0-9]{1,6})([MGT])i", text)
+    if not size or not int(size[1]):  # a tmpfs of size 0 has no bound
+        raise ValueError(f"{text!r} is not a size such as 512Mi or 16Gi")
+    return int(size[1]) << {"M": 20, "G": 30, "T": 40}[size[2]]
 
 
 def _address(text: str) -> tuple[str, int]:

@@ -78,7 +78,8 @@ class Supervisor:
     def ensure(self, spec: DaemonSpec) -> Daemon:
         """Returns once the daemon answers. A first start that fails leaves nothing behind.
 
-        Another spec under the same name restarts the daemon, and so ends its clients' connections.
+        Other devices under the same name restart the daemon, which ends its clients' connections.
+        Other defaults restart it only if it has no client, and are refused otherwise.
         """
         result = self._call("ensure", _CHANGE_DEADLINE_S, spec=asdict(spec))
         with self._understanding():

@@ -33,7 +33,8 @@ def test_a_flag_beats_its_variable_which_beats_the_default(monkeypatch):
     [
         (["--node-name="], "the node's name is required (also set by GPU_DRA_NODE_NAME)"),
         (["--node-name=a,spec.x=b"], "is not a Node's name"),
-        (["--offers=mps"], '"mps" is neither all nor a list of card, mig'),
+        (["--offers=vgpu"], '"vgpu" is neither all nor a list of card, mig, mps, ts'),
+        (["--allow-burst=maybe"], "is neither true nor false"),
         (["--driver-root=run/nvidia"], "is not an absolute path"),
         (["--poll-interval=nan"], "is not a number of seconds"),
         (["--http-address=host:99999"], "is not [HOST]:PORT"),
@@ -43,6 +44,34 @@ def test_a_bad_flag_is_named(capsys, flags, message):
     with pytest.raises(SystemExit, match="2"):
         parse("--node-name=node-1", *flags)
     assert message in capsys.readouterr().err
+
+
+def test_sharing_stays_within_a_namespace_and_may_burst_by_default():
+    options = parse("--node-name=n")
+    assert (options.allow_cross_namespace_sharing, options.allow_burst) == (False, True)
+    options = parse("--node-name=n", "--allow-cross-namespace-sharing", "--allow-burst=false")
+    assert (options.allow_cross_namespace_sharing, options.allow_burst) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--mps-shm-size=0Gi", "is not a size"),
+        ("--mps-shm-size=50%", "is not a size"),
+        (f"--mps-dir=/{'a' * 48}", "too long for the sockets below it (also set by GPU_DRA_MPS_DIR)"),
+    ],
+)
+def test_a_bad_flag_of_the_supervisor_is_named(capsys, flag, message):
+    assert build_parser().parse_args(["mps-supervisor"]).mps_shm_size == 16 << 30
+    with pytest.raises(SystemExit, match="2"):
+        build_parser().parse_args(["mps-supervisor", flag])
+    assert message in capsys.readouterr().err
+
+
+def test_the_supervisor_loads_none_of_the_plugins_libraries():
+    code = "import sys, dra_plugin.cli.main, dra_plugin.cli.supervise; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert {"grpc", "kubernetes", "pydantic", "pynvml"}.isdisjoint(loaded)
 
 
 @pytest.mark.parametrize("content", [None, "", "clusters: [", "- 1"])

@@ -1,0 +1,76 @@
+"""`gpu-dra mps-supervisor`: owns this node's MPS daemons, so that they outlive the plugin.
+
+It runs on every node and mostly waits, so it loads none of the plugin's libraries.
+"""
+
+import argparse
+import contextlib
+import fcntl
+import itertools
+import logging
+import os
+import signal
+import threading
+from pathlib import Path
+
+from dra_plugin import __version__
+from dra_plugin.model.names import DRIVER
+from partition.host import Host
+from partition.mps.client import SOCKET_NAME
+from partition.mps.fleet import Fleet
+from partition.mps.keeper import Settings
+from partition.mps.server import listen
+
+log = logging.getLogger(__name__)
+
+_LOCK_RETRY_S = 0.2
+
+
+def supervise(options: argparse.Namespace) -> int:
+    logging.basicConfig(level=options.log_level, format="%(asctime)s %(levelname)s %(message)s")
+    os.umask(0o022)
+    stopping = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # In a thread: a handler that interrupts this one inside the event's lock would wait for ever.
+        signal.signal(number, lambda *_: threading.Thread(target=stopping.set).start())
+    log.info("The MPS supervisor of gpu-dra %s is starting", __version__)
+    state_dir = options.kubelet_root / "plugins" / DRIVER
+    try:
+        if not options.kubelet_root.is_dir():
+            raise OSError(f"{options.kubelet_root} does not exist; is --kubelet-root right?")
+        state_dir.mkdir(parents=True, exist_ok=True)
+        if _take_lock(state_dir / "mps.lock", stopping):
+            _run(options, state_dir / SOCKET_NAME, stopping)
+    except OSError as error:
+        log.error("Cannot supervise: %s", error)
+        return 1
+    return 0
+
+
+def _run(options: argparse.Namespace, socket: Path, stopping: threading.Event) -> None:
+    host = Host(options.host_root, str(options.driver_root), str(options.sys_root), str(options.proc_root))
+    fleet = Fleet(Settings(host, options.mps_dir, options.mps_shm_size))
+    socket.unlink(missing_ok=True)
+    try:
+        fleet.restore()
+        listen(socket, fleet)
+        log.info("Listening on %s", socket)
+        stopping.wait()
+        log.info("Stopping the daemons; their mounts and records stay for the next supervisor")
+    finally:
+        socket.unlink(missing_ok=True)
+        fleet.close()
+
+
+def _take_lock(path: Path, stopping: threading.Event) -> bool:
+    """Two supervisors would end each other's daemons. False if told to stop while waiting."""
+    lock = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)  # held until the process ends
+    for attempt in itertools.count():
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if not attempt:
+            log.warning("Another MPS supervisor holds %s; waiting for it to stop", path)
+        if stopping.wait(_LOCK_RETRY_S):
+            break
+    return False

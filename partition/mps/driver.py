@@ -1,0 +1,66 @@
+"""What MPS needs of the installed driver: two programs, their libraries, and device nodes.
+
+The programs run in our own root, because a driver root may have no shell, C library or /dev. They
+find the driver through a folder of links. Its own library folder will not do: with a driver on the
+host, that also holds a C library which does not fit our loader.
+"""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from partition.errors import HardwareError, NoDriver
+from partition.host import Host, read_text
+from partition.nvidia.device_nodes import capability_node, control_nodes
+from partition.nvidia.driver_files import DriverFiles
+from partition.vendor import DeviceNode
+
+_CONTROL, _SERVER = "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"
+
+
+@dataclass(frozen=True)
+class Driver:
+    version: str
+    control: str  # the program's path
+    environment: dict[str, str]
+    nodes: tuple[DeviceNode, ...]
+
+
+def loaded_version(host: Host) -> str | None:
+    return read_text(host.sys / "module/nvidia/version")
+
+
+def link_driver(host: Host, folder: Path) -> Driver:
+    files = DriverFiles(host)
+    programs, libraries = folder / "bin", folder / "lib"
+    programs.mkdir()
+    libraries.mkdir()
+    for name in (_CONTROL, _SERVER):
+        if not (path := files.program(name)):
+            raise NoDriver(f"{name} is not under the driver root {host.driver_root}")
+        (programs / name).symlink_to(files.root / path.lstrip("/"))
+    # With no hook, the edits have each library under every name by which it is opened.
+    sources = {os.path.basename(each.container_path): each.host_path for each in files.edits(None).mounts}
+    for name, source in sources.items():
+        if ".so" in name:
+            (libraries / name).symlink_to(host.local(source))
+    environment = {"PATH": str(programs), "LD_LIBRARY_PATH": str(libraries)}
+    return Driver(files.version, str(programs / _CONTROL), environment, _nodes(host, files))
+
+
+def _nodes(host: Host, files: DriverFiles) -> tuple[DeviceNode, ...]:
+    """Of every card and partition: CUDA_VISIBLE_DEVICES chooses among them."""
+    nodes = control_nodes(host, files)
+    major = next(node.major for node in nodes if node.path == "/dev/nvidiactl")
+    for card in (host.proc / "driver/nvidia/gpus").glob("*/information"):
+        if minor := re.search(r"Device Minor:\s*(\d+)", read_text(card) or ""):
+            nodes.append(DeviceNode(f"/dev/nvidia{minor[1]}", major, int(minor[1])))
+    capabilities = host.proc / "driver/nvidia/capabilities"
+    for folder, _, names in os.walk(capabilities):
+        if "access" in names:
+            # Another card's partition may be destroyed under us.
+            with contextlib.suppress(HardwareError):
+                nodes.append(capability_node(host, f"{os.path.relpath(folder, capabilities)}/access"))
+    return tuple({node.path: node for node in nodes}.values())

@@ -1,0 +1,105 @@
+"""All of a node's daemons, by name. Each has its own lock, so a slow one delays no other."""
+
+import contextlib
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from partition.errors import HardwareError
+from partition.host import read_text
+from partition.mps import records
+from partition.mps.client import NAME, Daemon, DaemonSpec
+from partition.mps.folders import Folders
+from partition.mps.keeper import Closed, Keeper, Settings
+from partition.mps.records import Record
+
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._keepers: dict[str, Keeper] = {}
+        self._closing = False
+
+    def restore(self) -> None:
+        """Takes over what an earlier supervisor left. The daemons start in the background."""
+        self._settings.base.mkdir(parents=True, exist_ok=True)
+        for folder in sorted(self._settings.base.iterdir()):
+            if NAME.fullmatch(folder.name) and Folders(folder).record.exists():
+                self._restore(folder.name)
+
+    def ensure(self, spec: DaemonSpec) -> Daemon:
+        while True:
+            with self._lock:
+                self._refuse_if_closing()
+                keeper = self._open().get(spec.name)
+                if not keeper:
+                    keeper = Keeper(spec.name, self._settings, Record(self._boot_id()))
+                    self._keepers[spec.name] = keeper
+            with contextlib.suppress(Closed):  # it was removed while we waited for our turn
+                return keeper.ensure(spec)
+
+    def stop(self, name: str) -> None:
+        with self._lock:
+            keeper = self._open().get(name)
+        with contextlib.suppress(Closed):
+            if keeper:
+                keeper.remove()
+                return
+        self._refuse_if_closing()  # a keeper closed for that reason has kept its mounts
+
+    def daemons(self) -> list[Daemon]:
+        with self._lock:
+            self._refuse_if_closing()
+            found = [keeper.status() for keeper in self._open().values()]
+        # One whose first start is under way may yet turn out never to have existed.
+        return [daemon for daemon in found if daemon.run_id or daemon.last_failure]
+
+    def clients(self, name: str) -> int:
+        with self._lock:
+            keeper = self._open().get(name)
+        return keeper.clients() if keeper else 0
+
+    def close(self) -> None:
+        with self._lock:
+            self._closing = True
+            keepers = list(self._open().values())
+        with ThreadPoolExecutor(len(keepers) or 1) as pool:
+            for keeper, closing in [(keeper, pool.submit(keeper.close)) for keeper in keepers]:
+                if error := closing.exception():
+                    log.error("Cannot stop MPS daemon %s: %s", keeper.name, error)
+
+    def _restore(self, name: str) -> None:
+        boot_id = self._boot_id()
+        try:
+            record = records.load(Folders(self._settings.base / name).record)
+        except ValueError as error:
+            # Containers may be bound to its mounts, so it waits for the plugin's next word on it.
+            log.error("The record of MPS daemon %s is unreadable: %s", name, error)
+            record = Record(boot_id, run_id="unknown", last_failure="its saved settings are unreadable")
+            self._keepers[name] = Keeper(name, self._settings, record)
+            return
+        if record.spec and record.run_id and record.boot_id == boot_id:
+            record = replace(record, last_failure="the MPS supervisor was restarted")
+            self._keepers[name] = Keeper(name, self._settings, record)
+            return
+        # Half made, half removed, or of an earlier boot: no container has it.
+        keeper = self._keepers[name] = Keeper(name, self._settings, Record(boot_id))
+        try:
+            keeper.remove()
+        except (HardwareError, OSError) as error:
+            log.error("Cannot remove MPS daemon %s: %s", name, error)
+
+    def _open(self) -> dict[str, Keeper]:
+        self._keepers = {name: keeper for name, keeper in self._keepers.items() if not keeper.closed}
+        return self._keepers
+
+    def _refuse_if_closing(self) -> None:
+        if self._closing:
+            raise HardwareError("the MPS supervisor is stopping")
+
+    def _boot_id(self) -> str:
+        return read_text(self._settings.host.proc / "sys/kernel/random/boot_id") or ""

@@ -1,0 +1,248 @@
+"""Keeps one named daemon running, in folders that stay the same from run to run."""
+
+import contextlib
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from partition.errors import HardwareError
+from partition.host import Host
+from partition.mps import records
+from partition.mps.client import Daemon, DaemonSpec
+from partition.mps.control import control_for
+from partition.mps.driver import link_driver, loaded_version
+from partition.mps.folders import Folders
+from partition.mps.processes import Processes
+from partition.mps.records import Record
+from partition.mps.run import Run
+
+log = logging.getLogger(__name__)
+
+_MISSES = 3  # a restart ends every client's work, so one slow answer must not cause it
+_STEADY_S = 60.0  # a run that lasts this long resets the back-off
+_EXIT_NOTICE_S = 0.1
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: Host
+    base: Path
+    shm_bytes: int
+    check_every_s: float = 5.0
+    answer_s: float = 3.0
+    start_s: float = 8.0
+    quit_s: float = 2.0
+    kill_s: float = 4.0
+    turn_s: float = 6.0  # how long a call waits for another on the same daemon
+    first_back_off_s: float = 0.25
+    last_back_off_s: float = 30.0
+
+
+class Closed(Exception):
+    """The keeper's daemon was removed, or the supervisor is stopping."""
+
+
+class Keeper:
+    def __init__(self, name: str, settings: Settings, record: Record) -> None:
+        self.name = name
+        self.record = record
+        self.closed = False
+        self._settings = settings
+        self._folders = Folders(settings.base / name)
+        self._processes = Processes(self._folders.root)
+        self._lock = threading.Lock()
+        self._wake = threading.Event()
+        self._run: Run | None = None
+        self._misses = 0
+        self._back_off_s = 0.0
+        self._next_start = 0.0
+        self._status = self._describe()
+        threading.Thread(target=self._watch, name=f"mps-{name}", daemon=True).start()
+
+    def status(self) -> Daemon:
+        """Takes no lock."""
+        return self._status
+
+    def ensure(self, spec: DaemonSpec) -> Daemon:
+        with self._turn():
+            if self._run and (old := self.record.spec) and spec != old:
+                # New defaults reach only a new server, and are not worth the clients' work.
+                if spec.devices == old.devices and self.clients():
+                    raise HardwareError("the MPS daemon's default limits cannot change while it has clients")
+                self._end(politely=True)
+                self._save(last_failure="its devices or default limits were changed")
+            if self._run and (silence := self._check()) and self._run:
+                raise HardwareError(f"the MPS daemon does not answer: {silence}")
+            if not self._run:
+                try:
+                    self._start(spec)
+                except HardwareError as error:
+                    self._wake.set()  # for the next try
+                    if not self.record.run_id:
+                        with contextlib.suppress(HardwareError, OSError):  # the first reason matters more
+                            self._remove()
+                    raise HardwareError(f"the MPS daemon does not start: {error}") from None
+            return self._describe()
+
+    def clients(self) -> int:
+        run = self._run  # no lock, so that counting never waits for a restart
+        if not run:
+            return 0
+        try:
+            return run.control.clients()
+        except HardwareError as error:
+            if run.ended.wait(_EXIT_NOTICE_S):
+                return 0
+            raise HardwareError(f"the MPS daemon does not answer: {error}") from None
+
+    def remove(self) -> None:
+        with self._turn():
+            self._remove()
+
+    def close(self) -> None:
+        """Ends the processes, and leaves the mounts and the record to the next supervisor."""
+        with self._lock:
+            if not self.closed:
+                self.closed = True
+                self._wake.set()
+                self._end(politely=True)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        if not self._lock.acquire(timeout=self._settings.turn_s):
+            raise HardwareError("the MPS daemon is still being started or stopped")
+        try:
+            if self.closed:
+                raise Closed
+            yield
+        finally:
+            self._status = self._describe()
+            self._lock.release()
+
+    def _watch(self) -> None:
+        while not self.closed:
+            pause = self._settings.check_every_s
+            try:
+                with self._turn():
+                    pause = self._tend()
+            except Closed:
+                return
+            except (HardwareError, OSError) as error:
+                log.warning("MPS daemon %s: %s", self.name, error)
+            except Exception:
+                log.exception("Cannot watch MPS daemon %s", self.name)
+            self._wake.wait(pause)
+            self._wake.clear()
+
+    def _tend(self) -> float:
+        """Returns how long to wait before the next look."""
+        settings = self._settings
+        if self._run:
+            self._folders.trim_logs()
+            self._check()
+        if not self._run and self.record.spec and time.monotonic() >= self._next_start:
+            try:
+                self._start(self.record.spec)
+            except HardwareError as error:
+                log.warning("MPS daemon %s does not start: %s", self.name, error)
+        if not self._run and self.record.spec:
+            return max(self._next_start - time.monotonic(), 0)
+        return settings.check_every_s / 5 if self._misses else settings.check_every_s
+
+    def _check(self) -> str:
+        """Returns why the daemon does not answer, if so, and ends a run that is beyond hope."""
+        run = self._run
+        assert run
+        if loaded_version(self._settings.host) != run.control.driver.version:
+            return self._fail("the driver was unloaded or replaced")
+        try:
+            run.control.ping()
+        except HardwareError as error:
+            if run.ended.wait(_EXIT_NOTICE_S):
+                return self._fail(run.epitaph())
+            self._misses += 1
+            if self._misses >= _MISSES:
+                return self._fail(f"it stopped answering: {error}")
+            return str(error)
+        if run.ended.is_set():  # something else answers in its place
+            return self._fail(run.epitaph())
+        self._misses = 0
+        return ""
+
+    def _fail(self, reason: str) -> str:
+        log.warning("MPS daemon %s has failed: %s", self.name, reason)
+        if self._run and time.monotonic() - self._run.started > _STEADY_S:
+            self._back_off_s = 0.0
+        self._give_up(reason)
+        return reason
+
+    def _give_up(self, reason: str) -> None:
+        settings = self._settings
+        self._next_start = time.monotonic() + self._back_off_s
+        self._back_off_s = min(self._back_off_s * 2 or settings.first_back_off_s, settings.last_back_off_s)
+        self.record = replace(self.record, last_failure=reason)
+        if self.record.run_id:  # else it is about to be removed, and nobody need hear of it
+            self._status = self._describe()
+        self._end(politely=False)
+        with contextlib.suppress(OSError):  # a full /run may be the very reason
+            self._save()
+
+    def _start(self, spec: DaemonSpec) -> None:
+        settings, folders = self._settings, self._folders
+        try:
+            folders.root.mkdir(exist_ok=True)
+            self._save(spec=spec)
+            self._end(politely=False)  # what an earlier supervisor left
+            folders.mount(settings.shm_bytes, selinux=(settings.host.sys / "fs/selinux/enforce").exists())
+            folders.clear()
+            control = control_for(spec, link_driver(settings.host, folders.own), folders, settings.answer_s)
+            self._run = Run(control, self._processes.mark, self._wake.set)
+            self._run.wait_until_ready(settings.start_s)
+            again = bool(self.record.run_id)
+            self._save(run_id=uuid.uuid4().hex, restarts=self.record.restarts + again)
+        except (HardwareError, OSError) as error:
+            self._give_up(str(error))
+            raise HardwareError(str(error)) from None
+        log.info("MPS daemon %s serves %s%s", self.name, ", ".join(spec.devices), " again" if again else "")
+
+    def _end(self, politely: bool) -> None:
+        settings = self._settings
+        run, self._run, self._misses = self._run, None, 0
+        self._status = replace(self._status, answering=False)
+        if run and politely and self._processes.find() and run.ask_to_quit():
+            self._processes.wait(settings.quit_s)
+        if run:
+            self._processes.find()
+            run.kill(_EXIT_NOTICE_S * 10)  # it may not be the daemon yet, and so not be found
+        if not self._processes.kill(settings.kill_s):
+            raise HardwareError("a process of the MPS daemon is stuck in the driver and does not end")
+
+    def _remove(self) -> None:
+        with contextlib.suppress(OSError):  # removing needs no free space
+            self._save(spec=None)
+        self._end(politely=True)
+        self._folders.remove()
+        self.closed = True
+        self._wake.set()
+        log.info("MPS daemon %s is removed", self.name)
+
+    def _save(self, **changes: Any) -> None:
+        self.record = replace(self.record, **changes)
+        records.save(self._folders.record, self.record)
+
+    def _describe(self) -> Daemon:
+        record, folders = self.record, self._folders
+        return Daemon(
+            self.name,
+            str(folders.pipe),
+            str(folders.shm),
+            record.run_id,
+            record.restarts,
+            record.last_failure,
+            answering=self._run is not None and not self._misses,
+        )

@@ -1,0 +1,81 @@
+"""The supervisor's side of the protocol that `client` describes."""
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import threading
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from partition.errors import HardwareError
+from partition.mps.client import MAX_LINE, VERSION, DaemonSpec, short_address, version_mismatch
+from partition.mps.fleet import Fleet
+
+log = logging.getLogger(__name__)
+
+_REQUEST_DEADLINE_S = 5.0
+_ACCEPT_RETRY_S = 0.1
+
+
+def listen(path: Path, fleet: Fleet) -> None:
+    """Serves in the background for as long as the process lives, each call in a thread."""
+    listener = socket.socket(socket.AF_UNIX)
+    # Under another name until it listens, so that the file's presence means readiness.
+    draft = path.with_name(f"{path.name}.tmp")
+    draft.unlink(missing_ok=True)
+    with short_address(draft) as address:
+        listener.bind(address)
+    draft.chmod(0o600)
+    listener.listen(socket.SOMAXCONN)
+    os.replace(draft, path)
+    threading.Thread(target=_accept, args=(listener, fleet), name="mps-calls", daemon=True).start()
+
+
+def _accept(listener: socket.socket, fleet: Fleet) -> None:
+    while True:
+        try:
+            connection, _ = listener.accept()
+            threading.Thread(target=_serve, args=(connection, fleet), name="mps-call", daemon=True).start()
+        except (OSError, RuntimeError) as error:  # out of descriptors or threads, which may pass
+            log.error("Cannot take a call: %s", error)
+            time.sleep(_ACCEPT_RETRY_S)
+
+
+def _serve(connection: socket.socket, fleet: Fleet) -> None:
+    connection.settimeout(_REQUEST_DEADLINE_S)
+    with contextlib.suppress(OSError), connection, connection.makefile("rb") as stream:
+        if line := stream.readline(MAX_LINE):
+            connection.sendall(json.dumps({"version": VERSION, **_reply(line, fleet)}).encode() + b"\n")
+
+
+def _reply(line: bytes, fleet: Fleet) -> dict[str, object]:
+    try:
+        return {"result": _call(json.loads(line), fleet)}
+    except HardwareError as error:
+        return {"error": str(error)}
+    except (ValueError, KeyError, TypeError) as error:
+        return {"error": f"the MPS supervisor does not understand the request: {error!r}"}
+    except Exception as error:
+        log.exception("A call has failed")
+        return {"error": f"the MPS supervisor has failed: {error}"}
+
+
+def _call(request: Any, fleet: Fleet) -> object:
+    if request["version"] != VERSION:
+        raise HardwareError(version_mismatch(VERSION, request["version"]))
+    match request["call"]:
+        case "ensure":
+            return asdict(fleet.ensure(DaemonSpec.from_json(request["spec"])))
+        case "stop":
+            fleet.stop(request["name"])
+            return None
+        case "daemons":
+            return [asdict(daemon) for daemon in fleet.daemons()]
+        case "clients":
+            return fleet.clients(request["name"])
+        case unknown:
+            raise HardwareError(f"the MPS supervisor is older than the plugin and has no call {unknown!r}")
