@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
         command("reset", "remove workloads and claims, and install again over new cards"),
     ):
         each.add_argument("--gpus", default="H100-80GB:2,T4", help="MODEL[:COUNT],... or none (%(default)s)")
-        each.add_argument("--gates", choices=("all", "none"), help="the alpha DRA feature gates (all)")
+        each.add_argument("--gates", choices=("all", "no-binding", "none"), help="the alpha DRA gates (all)")
         each.add_argument("--driver", default="580.65.06", help="the driver's version, or none (%(default)s)")
         each.add_argument("--vm", action="store_true", help="the node is a virtual machine")
         each.add_argument(
@@ -40,6 +40,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     command("plugin", "act on the plugin's process").add_argument(
         "action", choices=("kill", "start", "pid", "metrics", "logs")
+    )
+    command("supervisor", "kill the MPS supervisor and wait for the next").add_argument(
+        "action", choices=("kill",)
     )
     command("kubelet", "kill the kubelet and start it again").add_argument("action", choices=("restart",))
     command("reboot", "cut the node's power and start it again")
@@ -54,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     driver.add_parser("load").add_argument("version")
     driver.add_parser("unload")
     command("logs", "print a component's log").add_argument(
-        "component", choices=(*layout.COMPONENTS, "plugin")
+        "component", choices=(*layout.COMPONENTS, "plugin", "mps-supervisor")
     )
     command("status", "print the components that have exited as JSON, and fail if there are any")
     return parser

@@ -5,7 +5,17 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 
-from hack.cluster import hardware, layout, lifecycle, namespaces, node, plugin, unexpected_exits
+from hack.cluster import (
+    hardware,
+    layout,
+    lifecycle,
+    namespaces,
+    node,
+    plugin,
+    pods,
+    supervisor,
+    unexpected_exits,
+)
 from hack.cluster.errors import LabError
 
 
@@ -29,6 +39,8 @@ def run(arguments: Namespace) -> int:
             return _logs("plugin")
         case "plugin":
             return namespaces.inside(_PLUGIN_ACTIONS[arguments.action])
+        case "supervisor":
+            return namespaces.inside(supervisor.kill)
         case _:
             return namespaces.inside(lambda: _simulate(arguments))
 
@@ -66,8 +78,8 @@ def _status() -> int:
 
 
 def _logs(component: str) -> int:
-    if component == "plugin" and namespaces.exist():
-        return namespaces.inside(lambda: sys.stdout.write(plugin.log()))
+    if component in pods.BY_NAME and namespaces.exist():
+        return namespaces.inside(lambda: sys.stdout.write(pods.BY_NAME[component].log()))
     if not layout.log_file(component).exists():
         raise LabError(f"there is no log of {component}; start the lab with `hack/lab up`")
     sys.stdout.buffer.write(layout.log_file(component).read_bytes())

@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 
-from hack.cluster import credentials, hardware, layout, machine, namespaces, node, packages, plugin
+from hack.cluster import credentials, hardware, layout, machine, namespaces, node, packages, pods
 from hack.cluster.errors import LabError
 from hack.cluster.steps import digest, remove, say
 
@@ -90,6 +90,6 @@ def down() -> int:
 
 def _remove_all() -> None:
     if namespaces.exist():
-        namespaces.inside(plugin.keep_log)
+        namespaces.inside(pods.keep_logs)
     namespaces.destroy()
     remove(layout.STATE)

@@ -47,8 +47,9 @@ def detach(target: str | Path) -> bool:
     return bool(_libc.umount2(os.fsencode(target), _MNT_DETACH) == 0)
 
 
-def mount_points() -> list[Path]:
-    escaped = [line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines()]
+def mount_points(source: str | None = None) -> list[Path]:
+    rows = [line.split(" ") for line in Path("/proc/self/mountinfo").read_text().splitlines()]
+    escaped = [row[4] for row in rows if source in (None, row[-2])]
     return [Path(re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), path)) for path in escaped]
 
 

@@ -81,9 +81,11 @@ def _cover(file: Path, content: str) -> None:
 
 
 def lose_volatile_state() -> None:
-    """What a power cut takes: the mounts made for pods, and /run."""
+    """What a power cut takes: the mounts made for pods and MPS daemons, and /run."""
     _unmount_below(Path("/var/lib/containerd"))
     _unmount_below(layout.KUBELET_ROOT)
+    for mount_point in reversed(linux.mount_points(source="gpu-dra-mps")):  # wherever mps.dir is
+        linux.detach(mount_point)
     for entry in Path("/run").iterdir():
         if not entry.is_mount():  # else it is the host's, kept in sight
             _unmount_below(entry)

@@ -12,9 +12,11 @@ from hack.cluster import (
     machine,
     plugin,
     runtime,
+    supervisor,
     workloads,
 )
 from hack.cluster.errors import log_tail
+from hack.cluster.pods import PLUGIN, SUPERVISOR
 from hack.cluster.steps import check_components, wait_for
 
 
@@ -33,6 +35,7 @@ def _install(image_tag: str, settings: Sequence[str]) -> None:
     plugin.install(image_tag, settings)
     kubelet.wait_until_ready()
     plugin.wait_until_ready()
+    supervisor.wait_until_ready()
     wait_for(
         "the default service account",
         lambda: api.get("/api/v1/namespaces/default/serviceaccounts/default"),
@@ -64,7 +67,7 @@ def reset(cards: hardware.Hardware, settings: Sequence[str]) -> None:
 
 def reboot() -> None:
     check_components()
-    restarts = plugin.restarts()
+    restarts, supervisor_restarts = PLUGIN.restarts(), SUPERVISOR.restarts()
     _cut_power()
     with hardware.simulator() as simulator:
         simulator.reboot(shuffle=True)
@@ -74,6 +77,8 @@ def reboot() -> None:
     wait_for("the kubelet to notice the dead containers", lambda: not _has_stale_status())
     if plugin.is_installed() and not plugin.is_held_down():
         plugin.wait_until_ready(restarts + 1)
+    if plugin.is_installed():
+        supervisor.wait_until_ready(supervisor_restarts + 1)
 
 
 def _has_stale_status() -> bool:
@@ -97,7 +102,7 @@ def restart_kubelet() -> None:
     )
     if plugin.is_running():
         wait_for(
-            "the plugin to register again", lambda: kubelet.registrations() > registrations, plugin.diagnosis
+            "the plugin to register again", lambda: kubelet.registrations() > registrations, PLUGIN.diagnosis
         )
-        wait_for("the plugin to publish again", lambda: len(_slices()) >= len(old_slices), plugin.diagnosis)
-        plugin.wait_until_ready(plugin.restarts())
+        wait_for("the plugin to publish again", lambda: len(_slices()) >= len(old_slices), PLUGIN.diagnosis)
+        plugin.wait_until_ready(PLUGIN.restarts())

@@ -20,7 +20,8 @@ GATES = (
 
 
 def gates() -> list[str]:
-    return list(GATES) if layout.GATES.read_text() == "all" else []
+    left_out = {"all": (), "no-binding": ("DRADeviceBindingConditions",), "none": GATES}
+    return [gate for gate in GATES if gate not in left_out[layout.GATES.read_text()]]
 
 
 def start(component: str, program: str, *arguments: str) -> None:

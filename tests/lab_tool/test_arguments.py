@@ -40,6 +40,7 @@ def refusal(tmp_path):
         ("up --set dra.offers", "expected KEY=VALUE"),
         ("exec --", "exec needs a command"),
         ("plugin pause", "invalid choice"),
+        ("supervisor start", "invalid choice"),
         ("fault 0000:3b:00.0 xid", "xid takes a number"),
         ("fault 0000:3b:00.0 busy 79", "xid takes a number"),
         ("driver load", "required: version"),

@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -84,11 +86,32 @@ def check_plugin_stays_down_until_started():
     pid = output("plugin", "pid")
     assert "gpu-dra" in output("exec", "--", "cat", f"/proc/{pid}/cmdline")
     output("plugin", "kill")
-    assert output("exec", "--", "kubectl", "get", "pods", "--namespace=gpu-dra", "--output=name") == ""
+    (left,) = output("exec", "--", "kubectl", "get", "pods", "--namespace=gpu-dra", "--output=name").split()
+    assert "mps-supervisor" in left
     assert "not running" in lab("plugin", "pid").stderr
     output("plugin", "start")
     assert output("plugin", "pid") != pid
     assert "gpu_dra_" in output("plugin", "metrics")
+
+
+def ask_supervisor(call):
+    code = (
+        "import pathlib; from partition.mps.client import *; "
+        f"print(Supervisor(pathlib.Path('{layout.KUBELET_ROOT}/plugins/gpu.deckhouse.io/mps.sock')).{call})"
+    )
+    return output("exec", "--", sys.executable, "-c", code, cwd=layout.CHECKOUT)
+
+
+def check_daemons_outlive_the_supervisor_but_not_the_power():
+    (uuid,) = re.findall(r"GPU-[0-9a-f-]+", output("exec", "--", "nvidia-smi", "-L"))
+    ensure = f"ensure(DaemonSpec('a', ('{uuid}',))).restarts"
+    assert ask_supervisor(ensure) == "0"
+    output("supervisor", "kill")
+    assert ask_supervisor(ensure) == "1"
+    assert output("logs", "mps-supervisor").count("MPS daemon a serves") == 2
+    output("reboot")
+    assert ask_supervisor("daemons()") == "[]"
+    assert "gpu-dra-mps" not in output("exec", "--", "cat", "/proc/mounts")
 
 
 def check_a_dead_scheduler_is_reported():
@@ -110,6 +133,7 @@ def test_a_used_lab_leaves_nothing_behind(untouched, tmp_path):
     assert processes_in(namespace)
     check_exec(tmp_path)
     check_plugin_stays_down_until_started()
+    check_daemons_outlive_the_supervisor_but_not_the_power()
     check_a_dead_scheduler_is_reported()
 
     output("down")

@@ -17,16 +17,36 @@ host:
   procRoot: /proc
 
 dra:
-  # The kinds of offer to publish: all, or some of card and mig, as a list or separated by commas.
+  # The kinds of offer to publish: all, or some of card, mig, mps and ts, as a list or separated by commas.
   offers: all
   # Publish each card's MIG layout as it is, and never change it.
   pinLayout: false
+  # Let claims of different namespaces share one card or partition.
+  allowCrossNamespaceSharing: false
   # Seconds between readings of each card.
   pollInterval: 2
   # Seconds before an idle device whose claim has vanished is released.
   releaseGrace: 120
   # NVIDIA's CDI hook, as a path in the plugin's image.
   cdiHook: /usr/bin/nvidia-cdi-hook
+  # The hook that sets hard memory limits, as a path in the plugin's image.
+  limitHook: /usr/bin/gpu-dra-limit-hook
+
+sharing:
+  # Let a share's ceilings exceed what it reserves.
+  allowBurst: true
+
+# The MPS supervisor. A change here reaches a node only when the supervisor's pod there is deleted.
+mps:
+  # The size of the /dev/shm that each daemon shares with its clients, in Mi, Gi or Ti. Only what is written takes memory.
+  shmSize: 16Gi
+  # The daemons' folder on the node: at most 48 bytes long, on a mount with shared propagation.
+  dir: /run/gpu-dra/mps
+  # The daemons and their servers count here too, so reaching a memory limit would end their clients' work.
+  resources:
+    requests:
+      cpu: 10m
+      memory: 64Mi
 
 metrics:
   # Serves /metrics and the probes, on the pod's address.

@@ -6,15 +6,71 @@
 {{- end -}}
 {{- end -}}
 
-{{- define "gpu-dra.selector" -}}
+{{- define "gpu-dra.app" -}}
 app.kubernetes.io/name: {{ .Chart.Name }}
 app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end -}}
+
+{{- define "gpu-dra.release" -}}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
+{{- end -}}
+
+{{- define "gpu-dra.selector" -}}
+{{ include "gpu-dra.app" . }}
 app.kubernetes.io/component: kubelet-plugin
 {{- end -}}
 
 {{- define "gpu-dra.labels" -}}
 {{ include "gpu-dra.selector" . }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
-helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
+{{ include "gpu-dra.release" . }}
+{{- end -}}
+
+{{- define "gpu-dra.supervisor.selector" -}}
+{{ include "gpu-dra.app" . }}
+app.kubernetes.io/component: mps-supervisor
+{{- end -}}
+
+{{- define "gpu-dra.supervisor.labels" -}}
+{{ include "gpu-dra.supervisor.selector" . }}
+{{ include "gpu-dra.release" . }}
+{{- end -}}
+
+{{/* What the plugin's pod and the supervisor's have in common, so that they run on the same nodes. */}}
+{{- define "gpu-dra.pod" -}}
+# A Service named gpu-dra would otherwise add variables that look like settings.
+enableServiceLinks: false
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ . | quote }}
+{{- end }}
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.nodeSelector }}
+nodeSelector: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.tolerations }}
+tolerations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end -}}
+
+{{- define "gpu-dra.image" -}}
+image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end -}}
+
+{{- define "gpu-dra.env" -}}
+- name: GPU_DRA_KUBELET_ROOT
+  value: {{ clean .Values.host.kubeletRoot | quote }}
+- name: GPU_DRA_HOST_ROOT
+  value: /host
+- name: GPU_DRA_DRIVER_ROOT
+  value: {{ .Values.host.driverRoot | quote }}
+- name: GPU_DRA_SYS_ROOT
+  value: {{ .Values.host.sysRoot | quote }}
+- name: GPU_DRA_PROC_ROOT
+  value: {{ .Values.host.procRoot | quote }}
+- name: GPU_DRA_LOG_LEVEL
+  value: {{ .Values.logLevel | quote }}
 {{- end -}}

@@ -23,58 +23,39 @@ spec:
       serviceAccountName: {{ include "gpu-dra.name" . }}
       # The driver names the processes on a card by their ids on the host.
       hostPID: true
-      # A Service named gpu-dra would otherwise add variables that look like the plugin's settings.
-      enableServiceLinks: false
       # Longer than the 45 s that the kubelet gives a call in progress.
       terminationGracePeriodSeconds: 60
-      {{- with .Values.priorityClassName }}
-      priorityClassName: {{ . | quote }}
-      {{- end }}
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets: {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- with .Values.nodeSelector }}
-      nodeSelector: {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- with .Values.tolerations }}
-      tolerations: {{- toYaml . | nindent 8 }}
-      {{- end }}
+      {{- include "gpu-dra.pod" . | nindent 6 }}
       containers:
         - name: plugin
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "gpu-dra.image" . | nindent 10 }}
           args: [serve]
           env:
             - name: GPU_DRA_NODE_NAME
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-            - name: GPU_DRA_KUBELET_ROOT
-              value: {{ $kubeletRoot | quote }}
+            {{- include "gpu-dra.env" . | nindent 12 }}
             - name: GPU_DRA_CDI_DIR
               value: {{ .Values.host.cdiDir | quote }}
-            - name: GPU_DRA_HOST_ROOT
-              value: /host
-            - name: GPU_DRA_DRIVER_ROOT
-              value: {{ .Values.host.driverRoot | quote }}
-            - name: GPU_DRA_SYS_ROOT
-              value: {{ .Values.host.sysRoot | quote }}
-            - name: GPU_DRA_PROC_ROOT
-              value: {{ .Values.host.procRoot | quote }}
             - name: GPU_DRA_CDI_HOOK
               value: {{ .Values.dra.cdiHook | quote }}
+            - name: GPU_DRA_LIMIT_HOOK
+              value: {{ .Values.dra.limitHook | quote }}
             - name: GPU_DRA_HTTP_ADDRESS
               value: ":{{ .Values.metrics.port }}"
             - name: GPU_DRA_OFFERS
               value: {{ join "," .Values.dra.offers | quote }}
             - name: GPU_DRA_PIN_LAYOUT
               value: {{ .Values.dra.pinLayout | quote }}
+            - name: GPU_DRA_ALLOW_CROSS_NAMESPACE_SHARING
+              value: {{ .Values.dra.allowCrossNamespaceSharing | quote }}
+            - name: GPU_DRA_ALLOW_BURST
+              value: {{ .Values.sharing.allowBurst | quote }}
             - name: GPU_DRA_POLL_INTERVAL
               value: {{ .Values.dra.pollInterval | quote }}
             - name: GPU_DRA_RELEASE_GRACE
               value: {{ .Values.dra.releaseGrace | quote }}
-            - name: GPU_DRA_LOG_LEVEL
-              value: {{ .Values.logLevel | quote }}
           ports:
             - name: metrics
               containerPort: {{ .Values.metrics.port }}
