@@ -41,6 +41,8 @@ def kill() -> None:
     try:
         SUPERVISOR.keep_log()
         api.delete(SUPERVISOR.path)
+        # Only a kubelet that has seen the new pod is sure to have seen the old one go.
+        wait_for("the MPS supervisor's next pod", lambda: SUPERVISOR.container(SUPERVISOR.pod()))
     finally:
         pods.send(SUPERVISOR.pids(pod), signal.SIGKILL)
     wait_for("the MPS supervisor to end", lambda: not SUPERVISOR.pids(pod))
