@@ -17,6 +17,14 @@ UNPREPARE_SECONDS = Histogram(
     "gpu_dra_unprepare_duration_seconds", "Time to release one claim.", ["kind", "result"], buckets=_BUCKETS
 )
 REFUSALS = Counter("gpu_dra_refusals_total", "Prepares and releases that failed.", ["reason"])
+VERDICT_SECONDS = Histogram(
+    "gpu_dra_verdict_duration_seconds",
+    "Time from seeing an allocation to its verdict.",
+    ["verdict"],
+    buckets=_BUCKETS,
+)
+MPS_DAEMONS = Gauge("gpu_dra_mps_daemons", "MPS daemons that prepared claims use.")
+MPS_RESTARTS = Counter("gpu_dra_mps_daemon_restarts_total", "Times that an MPS daemon was found restarted.")
 CARDS = Gauge("gpu_dra_cards", "Cards on the PCI bus.", ["state"])
 HOLDINGS = Gauge("gpu_dra_holdings", "Devices that prepared claims hold.", ["kind"])
 OFFERS = Gauge("gpu_dra_offers", "Offers in the published slices.", ["state"])

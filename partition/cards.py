@@ -4,6 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+COMPUTE_DEFAULT = 0
+COMPUTE_EXCLUSIVE_PROCESS = 3
+TIME_SLICES = ("Default", "Short", "Medium", "Long")
+
 
 @dataclass(frozen=True)
 class PciDevice:
@@ -62,12 +66,14 @@ class Card:
     virtual: bool
     mps_supported: bool
     whole: Placement
+    limits_memory: bool = False  # the driver can limit a container's memory on the whole card
     partition_technology: str | None = None
     partitions: tuple[Placement, ...] = ()  # in order of preference
     mode_fixed: bool = False  # partitioning cannot be switched on or off
     layout_fixed: bool = False  # partitions cannot be made or removed
 
     minor: int = 0
+    compute_mode: int = COMPUTE_DEFAULT
     partitioned: bool = False
     partitioned_after_reset: bool = False
     instances: tuple[Instance, ...] = ()

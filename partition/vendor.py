@@ -25,12 +25,13 @@ class Mount:
 
 @dataclass(frozen=True)
 class Edits:
-    """What a container needs. A hook is a host program and its arguments, run as the container is made."""
+    """What a container needs. A hook is a host program and its arguments."""
 
     env: tuple[str, ...] = ()
     nodes: tuple[DeviceNode, ...] = ()
     mounts: tuple[Mount, ...] = ()
-    hooks: tuple[tuple[str, ...], ...] = ()
+    hooks: tuple[tuple[str, ...], ...] = ()  # run in the container's namespaces as it is made
+    host_hooks: tuple[tuple[str, ...], ...] = ()  # run in the host's, once it has a cgroup
 
 
 class Vendor(Protocol):
@@ -51,6 +52,19 @@ class Vendor(Protocol):
 
     def destroy(self, card: Card, placement: Placement) -> Card:
         """Remove the partition if it is there, unless a process runs on it."""
+
+    def set_compute_mode(self, card: Card, mode: int) -> Card: ...
+
+    def time_slice(self, card: Card) -> str:
+        """One of `TIME_SLICES`. Too slow to be part of every reading."""
+
+    def set_time_slice(self, card: Card, length: str) -> None: ...
+
+    def device_uuid(self, card: Card, placement: Placement) -> str:
+        """The name by which compute programs know a placement that exists."""
+
+    def limit_memory(self, device: PciDevice, cgroup: str, soft: int, hard: int) -> None:
+        """Limit a cgroup, given below the cgroup root, in bytes. Fails unless that reads back."""
 
     def driver_edits(self) -> Edits:
         """What every container with one of this vendor's cards needs: all of it, or an error."""

@@ -14,6 +14,7 @@ settings.load_profile("repeatable")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail if any test is skipped")
+    parser.addoption("--soak", action="store_true", help="repeat the randomised and burst tests many times")
 
 
 def pytest_runtest_setup(item):

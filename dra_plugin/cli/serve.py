@@ -14,13 +14,16 @@ from dra_plugin import __version__
 from dra_plugin.kube.api import Api, ApiError
 from dra_plugin.kube.cluster import KubeCluster
 from dra_plugin.kube.publisher import Publisher
+from dra_plugin.kube.watch import follow_claims
 from dra_plugin.kubelet.plugin import KubeletPlugin, SocketError, plugin_dir
 from dra_plugin.model.terms import Policy
 from dra_plugin.node.files import has_content, write_atomically
+from dra_plugin.node.limit_server import serve_limits
 from dra_plugin.node.service import Node, Settings
 from dra_plugin.probes import serve_http
 from dra_plugin.threads import Loops
 from partition.host import Host
+from partition.mps.client import SOCKET_NAME, Supervisor
 from partition.nvidia.adapter import Nvidia
 
 log = logging.getLogger(__name__)
@@ -52,11 +55,24 @@ def serve(options: argparse.Namespace) -> int:
 def _run(options: argparse.Namespace, api: Api, loops: Loops) -> None:
     name, state_dir = options.node_name, plugin_dir(options.kubelet_root)
     host = Host(options.host_root, str(options.driver_root), str(options.sys_root), str(options.proc_root))
-    nvidia = Nvidia(host, _install_hook(options.cdi_hook, state_dir))
-    cluster = KubeCluster(api, name, Policy(options.offers, options.pin_layout))
+    cdi_hook = _install_hook(options.cdi_hook, state_dir, "libraries are mounted at their SONAME paths")
+    limit_hook = _install_hook(options.limit_hook, state_dir, "no hard memory limits are set")
+    limit_socket = state_dir / "limit.sock"
+    nvidia = Nvidia(host, cdi_hook, has_limit_hook=limit_hook is not None)
+    policy = Policy(
+        options.offers, options.pin_layout, options.allow_cross_namespace_sharing, options.allow_burst
+    )
+    cluster = KubeCluster(api, name, policy)
     publisher = Publisher(api, name, cluster)
-    settings = Settings(name, state_dir, options.cdi_dir, options.poll_interval, options.release_grace)
-    node = Node(settings, host, [nvidia], cluster, publisher.wake)
+    settings = Settings(
+        name,
+        state_dir,
+        options.cdi_dir,
+        options.poll_interval,
+        options.release_grace,
+        (limit_hook, str(limit_socket)) if limit_hook else (),
+    )
+    node = Node(settings, host, [nvidia], cluster, Supervisor(state_dir / SOCKET_NAME), publisher.wake)
     plugin = KubeletPlugin(options.kubelet_root, node, publisher.wake)
 
     def alive() -> tuple[bool, str]:
@@ -76,8 +92,16 @@ def _run(options: argparse.Namespace, api: Api, loops: Loops) -> None:
     try:
         node.start(loops)
         # A pod scheduled before the kubelet knows us would fail its prepare and lose a minute.
-        publisher.start(loops, lambda terms: node.offers(terms) if plugin.registered else None)
+        publisher.start(
+            loops, lambda terms: node.offers(terms) if plugin.registered else None, node.offers_published
+        )
+        admission = node.parts.admission
+        loops.start(
+            "claim watch", lambda: follow_claims(api, admission.reset, admission.update, loops.stopping)
+        )
+        loops.start("verdicts", lambda: node.verdicts.run(loops.stopping))
         plugin.start()
+        serve_limits(limit_socket, node.parts.inventory)
         try:
             serve_http(options.http_address, {"/healthz": alive, "/readyz": ready})
         except OSError as error:
@@ -109,12 +133,12 @@ def _become_only_instance(state_dir: Path, stopping: threading.Event) -> bool:
     return False
 
 
-def _install_hook(source: Path, state_dir: Path) -> str | None:
+def _install_hook(source: Path, state_dir: Path, otherwise: str) -> str | None:
     """The runtime runs hooks on the host, where the image's files are out of reach."""
     if not source.is_file():
-        log.warning("There is no CDI hook at %s; libraries are mounted at their SONAME paths", source)
+        log.warning("There is no hook at %s, so %s", source, otherwise)
         return None
-    target, program = state_dir / "nvidia-cdi-hook", source.read_bytes()
+    target, program = state_dir / source.name, source.read_bytes()
     if not has_content(target, program):
         write_atomically(target, program, 0o755, durable=True)
     return str(target)

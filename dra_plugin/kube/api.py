@@ -14,10 +14,12 @@ from dra_plugin import __version__
 from dra_plugin.model.claims import Json
 
 RESOURCES = "/apis/resource.k8s.io/v1"
+CLAIMS = f"{RESOURCES}/resourceclaims"
 
 _TIMEOUT_S = 10.0
 _PAGE_SIZE = 500
 _CONNECTIONS = 32
+_JSON = "application/json"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 
 
@@ -60,23 +62,27 @@ class Api:
         query: Mapping[str, object] | None = None,
         timeout_s: float = _TIMEOUT_S,
     ) -> Json:
-        response = self._send(method, path, body, query or {}, min(timeout_s, _TIMEOUT_S), watch=False)
+        response = self._send(method, path, body, query or {}, min(timeout_s, _TIMEOUT_S), _JSON)
         return _parse(response.data)
 
     def items(self, path: str, query: Mapping[str, object] | None = None) -> Iterator[Json]:
+        return (item for page in self.pages(path, query) for item in page.get("items") or [])
+
+    def pages(self, path: str, query: Mapping[str, object] | None = None) -> Iterator[Json]:
         paging: dict[str, object] = {"limit": _PAGE_SIZE}
         while True:
             page = self.request("GET", path, query={**(query or {}), **paging})
-            yield from page.get("items") or []
+            yield page
             paging["continue"] = page["metadata"].get("continue")
             if not paging["continue"]:
                 return
 
-    def watch(self, path: str, query: Mapping[str, object]) -> Iterator[Json]:
-        """Events with metadata alone. The watch is open when this returns; a silent one ends in an error."""
+    def watch(self, path: str, query: Mapping[str, object], metadata_only: bool) -> Iterator[Json]:
+        """The watch is open when this returns; a silent one ends in an error."""
         seconds = random.randint(120, 180)
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": seconds}
-        return _events(self._send("GET", path, None, query, seconds + _TIMEOUT_S, watch=True))
+        accept = _METADATA_ONLY if metadata_only else _JSON
+        return _events(self._send("GET", path, None, query, seconds + _TIMEOUT_S, accept))
 
     def _send(
         self,
@@ -85,11 +91,11 @@ class Api:
         body: Json | None,
         query: Mapping[str, object],
         timeout_s: float,
-        watch: bool,
+        accept: str,
     ) -> Any:
         headers = {
-            "Accept": _METADATA_ONLY if watch else "application/json",
-            "Content-Type": "application/json",
+            "Accept": accept,
+            "Content-Type": "application/apply-patch+yaml" if method == "PATCH" else _JSON,
             "User-Agent": f"gpu-dra/{__version__}",
         }
         try:
@@ -103,7 +109,7 @@ class Api:
                 timeout=urllib3.Timeout(connect=min(timeout_s, _TIMEOUT_S), read=timeout_s),
                 retries=False,
                 redirect=False,
-                preload_content=not watch,
+                preload_content="watch" not in query,
             )
             if response.status >= 300:
                 raise ApiError(response.status, _message(response.data))

@@ -1,19 +1,20 @@
-"""What the plugin reads from the cluster: claims, its own Node, and the terms that follow from them."""
+"""What the plugin needs of the cluster: claims, its own Node, the terms that follow, and events."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection
-from datetime import UTC, datetime
+from collections.abc import Callable, Collection, Sequence
 from http import HTTPStatus
 from typing import TypeVar
 
 from dra_plugin import metrics
-from dra_plugin.kube.api import RESOURCES, Api, ApiError
-from dra_plugin.kube.probe import probe_layout
+from dra_plugin.kube.api import CLAIMS, RESOURCES, Api, ApiError
+from dra_plugin.kube.claim_status import write_verdict
+from dra_plugin.kube.events import Events
+from dra_plugin.kube.probe import probe_terms
 from dra_plugin.kube.watch import Backoff
+from dra_plugin.model.allocations import Allocation
 from dra_plugin.model.claims import ClaimRef, Json
-from dra_plugin.model.names import DRIVER
 from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.model.terms import Layout, Policy, Terms
 from dra_plugin.threads import Deadline
@@ -23,11 +24,12 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 NODES = "/api/v1/nodes"
-_GATE = "DRAPartitionableDevices"
-_GATE_OFF = (
-    f"The feature gate {_GATE} is off, so MIG partitions are not carved on demand: "
-    "only whole cards and MIG instances that already exist are offered"
-)
+_MISSING_WITHOUT = {
+    "DRAPartitionableDevices": "MIG partitions are not carved on demand and nothing is shared: "
+    "only whole cards and MIG instances that already exist are offered",
+    "DRAConsumableCapacity": "no shares by MPS or time-slicing are offered",
+    "DRADeviceBindingConditions": "a conflict between shares is refused at prepare, after its pod is bound",
+}
 
 
 class KubeCluster:
@@ -36,6 +38,7 @@ class KubeCluster:
         self._api = api
         self._node = node
         self._policy = policy
+        self._events = Events(api, node)
         self._terms = Terms(policy, Layout.PLAIN)
         self._learnt = threading.Event()
         self._warned: set[tuple[str, str]] = set()
@@ -55,7 +58,7 @@ class KubeCluster:
 
     def claims_with(self, uids: Collection[str], deadline: Deadline) -> list[Json]:
         def read() -> list[Json]:
-            return [c for c in self._api.items(f"{RESOURCES}/resourceclaims") if c["metadata"]["uid"] in uids]
+            return [c for c in self._api.items(CLAIMS) if c["metadata"]["uid"] in uids]
 
         return _persist(read, "the claims could not be listed", deadline)
 
@@ -69,37 +72,39 @@ class KubeCluster:
         metadata = self._api.request("GET", f"{NODES}/{self._node}")["metadata"]
         self.node_uid = metadata["uid"]
         policy, problems = self._policy.with_labels(metadata.get("labels", {}))
-        self._terms = Terms(policy, probe_layout(self._api, self._node, self.node_uid))
+        terms = self._terms = probe_terms(self._api, self._node, self.node_uid, policy)
         self._learnt.set()
 
-        has_counters = self._terms.layout is not Layout.PLAIN
-        metrics.FEATURE_GATE.labels(_GATE).set(has_counters)
         warnings = {("InvalidNodeLabel", problem) for problem in problems}
-        if not has_counters:
-            warnings.add(("FeatureGateOff", _GATE_OFF))
-        for reason, message in warnings - self._warned:
-            self._warn(reason, message)
+        gates = (terms.layout is not Layout.PLAIN, terms.consumable_capacity, terms.binding_conditions)
+        for (gate, missing), is_on in zip(_MISSING_WITHOUT.items(), gates, strict=True):
+            metrics.FEATURE_GATE.labels(gate).set(is_on)
+            if not is_on:
+                warnings.add(("FeatureGateOff", f"The feature gate {gate} is off, so {missing}"))
+        for reason, message in sorted(warnings - self._warned):
+            log.warning("%s", message)
+            self._events.warn(
+                {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": self.node_uid},
+                reason,
+                message,
+            )
         self._warned = warnings
-        return self._terms
+        return terms
 
-    def _warn(self, reason: str, message: str) -> None:
-        log.warning("%s", message)
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        event = {
-            "metadata": {"generateName": "gpu-dra."},
-            "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": self.node_uid},
-            "type": "Warning",
-            "reason": reason,
-            "message": message,
-            "source": {"component": DRIVER, "host": self._node},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
-        try:
-            self._api.request("POST", "/api/v1/namespaces/default/events", event)
-        except ApiError as error:
-            log.warning("The event %s was not recorded: %s", reason, error)
+    def set_verdict(self, allocation: Allocation, refusal: Refusal | None) -> bool:
+        return write_verdict(self._api, allocation, refusal)
+
+    def warn(self, ref: ClaimRef, reason: str, message: str, pods: Sequence[Json] = ()) -> None:
+        subjects = [("resource.k8s.io/v1", "ResourceClaim", ref.name, ref.uid)]
+        for version, kind, name, uid in subjects + [("v1", "Pod", pod["name"], pod["uid"]) for pod in pods]:
+            subject = {
+                "apiVersion": version,
+                "kind": kind,
+                "namespace": ref.namespace,
+                "name": name,
+                "uid": uid,
+            }
+            self._events.warn(subject, reason, message)
 
 
 def _persist(read: Callable[[], T], failure: str, deadline: Deadline) -> T:

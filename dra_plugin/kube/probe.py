@@ -9,26 +9,35 @@ from http import HTTPStatus
 from dra_plugin.kube.api import Api, ApiError
 from dra_plugin.kube.slices import SLICES, slice_object
 from dra_plugin.model.claims import Json
-from dra_plugin.model.devices import counters
-from dra_plugin.model.terms import Layout
+from dra_plugin.model.devices import BINDING_FAILED, READY, counters
+from dra_plugin.model.terms import Layout, Policy, Terms
 
 _COUNTERS = {"sharedCounters": [{"name": "probe", "counters": counters({"probe": 1})}]}
-_DEVICES = {
-    "devices": [
-        {"name": "probe", "consumesCounters": [{"counterSet": "probe", "counters": counters({"probe": 1})}]}
-    ]
+_DEVICE = {
+    "name": "probe",
+    "consumesCounters": [{"counterSet": "probe", "counters": counters({"probe": 1})}],
+    "allowMultipleAllocations": True,
+    "bindingConditions": [READY],
+    "bindingFailureConditions": [BINDING_FAILED],
 }
 
 
-def probe_layout(api: Api, node: str, node_uid: str) -> Layout:
-    def keeps_counters(content: Json) -> bool:
-        body = slice_object(node, node_uid, "probe", content, generation=1, count=1)
-        return "sharedCounters" in api.request("POST", SLICES, body, {"dryRun": "All"})["spec"]
+def probe_terms(api: Api, node: str, node_uid: str, policy: Policy) -> Terms:
+    def stored_device(content: Json) -> Json:
+        body = slice_object(node, node_uid, "probe", content | {"devices": [_DEVICE]}, generation=1, count=1)
+        device: Json = api.request("POST", SLICES, body, {"dryRun": "All"})["spec"]["devices"][0]
+        return device
 
     try:
-        return Layout.COMBINED if keeps_counters(_COUNTERS | _DEVICES) else Layout.PLAIN
+        layout, device = Layout.COMBINED, stored_device(_COUNTERS)
     except ApiError as error:
         if error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
             raise
-    # From 1.35 the two cannot share a slice. Any other objection will be raised again here.
-    return Layout.SPLIT if keeps_counters(_COUNTERS) else Layout.PLAIN
+        # From 1.35 counters and devices cannot share a slice. Any other objection is raised again here.
+        layout, device = Layout.SPLIT, stored_device({})
+    return Terms(
+        policy,
+        layout if "consumesCounters" in device else Layout.PLAIN,
+        consumable_capacity="allowMultipleAllocations" in device,
+        binding_conditions="bindingConditions" in device,
+    )

@@ -3,24 +3,25 @@
 import logging
 import queue
 import threading
+from collections import Counter
 from collections.abc import Callable
 
 from dra_plugin import metrics
 from dra_plugin.kube.api import Api, ApiError
 from dra_plugin.kube.cluster import NODES, KubeCluster
 from dra_plugin.kube.slices import SLICES, SliceWriter, slice_selector
-from dra_plugin.kube.watch import Backoff, follow
+from dra_plugin.kube.watch import Backoff, follow_metadata
 from dra_plugin.model.claims import Json
 from dra_plugin.model.offers import CardOffers
 from dra_plugin.model.slices import slice_contents
 from dra_plugin.model.terms import OFFERS_LABEL, PIN_LABEL, Terms
-from dra_plugin.threads import Loops
+from dra_plugin.threads import Deadline, Loops
 
 log = logging.getLogger(__name__)
 
 Offers = Callable[[Terms], list[CardOffers] | None]
 
-_SETTLE_S = 0.05  # one prepare changes several things in a row
+_SETTLE_S = 0.02  # one prepare changes several things in a row
 
 
 class Publisher:
@@ -34,23 +35,25 @@ class Publisher:
         self._stale = threading.Event()  # the cluster may not be as it was last seen
         self._slice_events: queue.SimpleQueue[tuple[str, str | None]] = queue.SimpleQueue()
         self._node_seen: object = None
-        self._terms: Terms | None = None
         self._published: list[CardOffers] | None = None
-        self._versions: dict[str, str] = {}
 
     def wake(self) -> None:
         """The offers may have changed. It costs no request unless they have."""
         self._wake.set()
 
-    def start(self, loops: Loops, offers: Offers) -> None:
+    def start(self, loops: Loops, offers: Offers, on_stored: Callable[[], None]) -> None:
+        """`on_stored` is called when the slices are known to show what `offers` last returned."""
         api, stopping = self._api, loops.stopping
         mine, me = slice_selector(self._node), f"metadata.name={self._node}"
         self._distrust()
-        loops.start("publisher", lambda: self._run(offers, stopping))
+        loops.start("publisher", lambda: self._run(offers, on_stored, stopping))
         loops.start(
-            "slice watch", lambda: follow(api, SLICES, mine, self._on_slice, self._distrust, stopping)
+            "slice watch",
+            lambda: follow_metadata(api, SLICES, mine, self._on_slice, self._distrust, stopping),
         )
-        loops.start("node watch", lambda: follow(api, NODES, me, self._on_node, self._distrust, stopping))
+        loops.start(
+            "node watch", lambda: follow_metadata(api, NODES, me, self._on_node, self._distrust, stopping)
+        )
 
     def _distrust(self) -> None:
         self._stale.set()
@@ -69,12 +72,13 @@ class Publisher:
             self._node_seen = seen
             self._distrust()
 
-    def _run(self, offers: Offers, stopping: threading.Event) -> None:
+    def _run(self, offers: Offers, on_stored: Callable[[], None], stopping: threading.Event) -> None:
         backoff = Backoff()
         while self._wake.wait() and not stopping.wait(_SETTLE_S):
             self._wake.clear()
             try:
-                self._publish(offers)
+                if self._publish(offers):
+                    on_stored()
                 backoff.reset()
             except ApiError as error:
                 metrics.PUBLISH_ERRORS.inc()
@@ -82,29 +86,41 @@ class Publisher:
                 self._distrust()
                 stopping.wait(backoff.next())
 
-    def _publish(self, offers: Offers) -> None:
-        latest = dict(self._slice_events.get() for _ in range(self._slice_events.qsize()))
-        touched = any(self._versions.get(name) != version for name, version in latest.items())
-        if (
-            self._terms
-            and not touched
-            and not self._stale.is_set()
-            and offers(self._terms) == self._published
-        ):
-            return
-        self._stale.clear()
-        # Before every write: a slice made for yesterday's gates could lose its counters.
-        self._terms = self._cluster.learn()
-        cards = self._published = offers(self._terms)
-        if cards is None:
-            return
-        before = self._versions
-        self._versions = self._writer.sync(self._cluster.node_uid, slice_contents(cards, self._terms.layout))
+    def _publish(self, offers: Offers) -> bool:
+        events = [self._slice_events.get() for _ in range(self._slice_events.qsize())]
+        if self._stale.is_set() or not all(self._writer.expects(*event) for event in events):
+            self._stale.clear()
+            self._refresh()
+        terms = self._cluster.terms(Deadline(0))
+        cards = offers(terms)
+        if cards is None or cards == self._published:
+            return cards is not None
+        contents = slice_contents(cards, terms.layout)
+        # An update keeps the fields of a gate that has been turned off; a new slice would lose them.
+        if not self._writer.has_all(contents) and self._cluster.learn() != terms:
+            self._distrust()
+            return False
+        writes = self._writer.sync(self._cluster.node_uid, contents)
+        self._published = cards
 
-        blocked = [offer.blocked for card in cards for offer in card.offers]
-        metrics.OFFERS.labels("open").set(blocked.count(False))
-        metrics.OFFERS.labels("blocked").set(blocked.count(True))
-        if self._versions != before or not self.has_published:
-            counts = (len(blocked), blocked.count(True), len(self._versions), self._terms.layout.value)
-            log.info("Published %d offers (%d blocked) in %d slices, %s layout", *counts)
+        states = Counter(
+            "blocked" if o.blocked else "closed" if o.closed else "open" for c in cards for o in c.offers
+        )
+        for state in ("open", "blocked", "closed"):
+            metrics.OFFERS.labels(state).set(states[state])
+        level = logging.INFO if not self.has_published else logging.DEBUG
+        if writes or not self.has_published:
+            log.log(
+                level,
+                "Published %d slices, %s layout, offers: %s",
+                len(contents),
+                terms.layout.value,
+                dict(states),
+            )
         self.has_published = True
+        return True
+
+    def _refresh(self) -> None:
+        self._published = None
+        self._cluster.learn()
+        self._writer.read()

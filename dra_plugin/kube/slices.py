@@ -1,8 +1,11 @@
 """Writes the difference between the slices that the node has and those that it should have."""
 
 import hashlib
+import json
 import logging
+from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 
 from dra_plugin import metrics
@@ -31,77 +34,114 @@ def slice_object(node: str, node_uid: str, key: str, content: Json, generation: 
     }
 
 
+@dataclass(frozen=True)
+class _Stored:
+    """A slice in the API server. Digests stand for its spec, which is large."""
+
+    metadata: Json
+    pool: Json
+    digest: str
+    sent_digest: str = ""  # of what we sent, if the server altered it: writing again would loop for ever
+
+    @classmethod
+    def of(cls, item: Json, sent_digest: str = "") -> "_Stored":
+        metadata = {key: value for key, value in item["metadata"].items() if key != "managedFields"}
+        return cls(metadata, item["spec"]["pool"], _digest(item["spec"]), sent_digest)
+
+
 class SliceWriter:
     def __init__(self, api: Api, node: str) -> None:
         self._api = api
         self._node = node
-        # What was sent and what was stored, where they differ: writing it again would loop for ever.
-        self._altered: dict[str, tuple[Json, Json]] = {}
+        self._stored: dict[str, _Stored] = {}
+        self._versions: deque[str] = deque(maxlen=256)
 
-    def sync(self, node_uid: str, contents: Mapping[str, Json]) -> dict[str, str]:
-        """Returns the resourceVersion of each slice that the node now has."""
-        found = self._api.items(SLICES, {"fieldSelector": slice_selector(self._node)})
-        existing = {item["metadata"]["name"]: item for item in found}
-        generation = self._generation(existing, contents)
+    def expects(self, name: str, version: str | None) -> bool:
+        """Whether a watch event, with no version for a deletion, shows nothing new."""
+        return name not in self._stored if version is None else version in self._versions
+
+    def has_all(self, contents: Mapping[str, Json]) -> bool:
+        return {_slice_name(self._node, key) for key in contents} <= self._stored.keys()
+
+    def read(self) -> None:
+        before, self._stored = self._stored, {}
+        for item in self._api.items(SLICES, {"fieldSelector": slice_selector(self._node)}):
+            found, known = _Stored.of(item), before.get(item["metadata"]["name"])
+            self._note(
+                replace(found, sent_digest=known.sent_digest)
+                if known and known.digest == found.digest
+                else found
+            )
+
+    def sync(self, node_uid: str, contents: Mapping[str, Json]) -> int:
+        """Works from the last `read` and its own writes since. Returns how many it made."""
+        generation = self._generation(contents)
         objects = (
             slice_object(self._node, node_uid, *item, generation, len(contents)) for item in contents.items()
         )
         wanted = {body["metadata"]["name"]: body for body in objects}
+        obsolete = self._stored.keys() - wanted.keys()
+        for name in obsolete:
+            self._delete(name)
+        return len(obsolete) + sum(map(self._write, wanted.values()))
 
-        for name in existing.keys() - wanted.keys():
-            self._delete(existing[name])
-        return {name: self._write(body, existing.get(name)) for name, body in wanted.items()}
-
-    def _generation(self, existing: Mapping[str, Json], contents: Mapping[str, Json]) -> int:
+    def _generation(self, contents: Mapping[str, Json]) -> int:
         """The same one while the set of slices is: until a new one is complete, the other cards vanish."""
-        pools = [item["spec"]["pool"] for item in existing.values()]
+        pools = [stored.pool for stored in self._stored.values()]
         highest: int = max((pool["generation"] for pool in pools), default=0)
-        same_set = existing.keys() <= {_slice_name(self._node, key) for key in contents}
+        same_set = self._stored.keys() <= {_slice_name(self._node, key) for key in contents}
         current = [pool for pool in pools if pool["generation"] == highest]
         if pools and same_set and all(pool["resourceSliceCount"] == len(contents) for pool in current):
             return highest
         return highest + 1
 
-    def _write(self, body: Json, current: Json | None) -> str:
-        name, spec = body["metadata"]["name"], body["spec"]
-        query = {"fieldValidation": "Strict"}
+    def _write(self, body: Json) -> bool:
+        name, digest = body["metadata"]["name"], _digest(body["spec"])
+        current, query = self._stored.get(name), {"fieldValidation": "Strict"}
         if current is None:
-            stored = self._api.request("POST", SLICES, body, query)
+            item = self._api.request("POST", SLICES, body, query)
         else:
-            same_spec = current["spec"] == spec or self._altered.get(name) == (spec, current["spec"])
-            if (
-                same_spec
-                and current["metadata"].get("ownerReferences") == body["metadata"]["ownerReferences"]
-            ):
-                return str(current["metadata"]["resourceVersion"])
-            body = body | {"metadata": current["metadata"] | body["metadata"]}
-            stored = self._api.request("PUT", f"{SLICES}/{name}", body, query)
-        metrics.SLICE_WRITES.inc()
-        if _counted(stored["spec"]) != _counted(spec):
-            # Another API server of this cluster may have the gate off.
-            self._delete(stored)
-            raise ApiError(0, f"slice {name} was stored without its counters, so it was deleted again")
-        self._altered.pop(name, None)
-        if stored["spec"] != spec:
-            log.warning("The API server stored slice %s with changes of its own", name)
-            self._altered[name] = (spec, stored["spec"])
-        return str(stored["metadata"]["resourceVersion"])
-
-    def _delete(self, item: Json) -> None:
-        metadata = item["metadata"]
-        self._altered.pop(metadata["name"], None)
-        try:
-            self._api.request(
-                "DELETE", f"{SLICES}/{metadata['name']}", {"preconditions": {"uid": metadata["uid"]}}
+            same_owner = current.metadata.get("ownerReferences") == body["metadata"]["ownerReferences"]
+            if same_owner and digest in (current.digest, current.sent_digest):
+                return False
+            item = self._api.request(
+                "PUT", f"{SLICES}/{name}", body | {"metadata": current.metadata | body["metadata"]}, query
             )
+        metrics.SLICE_WRITES.inc()
+        stored = self._note(_Stored.of(item, digest))
+        if _safeguards(item["spec"]) != _safeguards(body["spec"]):
+            # Another API server of this cluster may have a gate off.
+            self._delete(name)
+            raise ApiError(
+                0, f"slice {name} was stored without its counters or conditions, so it was deleted"
+            )
+        if stored.digest != digest:
+            log.warning("The API server stored slice %s with changes of its own", name)
+        return True
+
+    def _delete(self, name: str) -> None:
+        try:
+            preconditions = {"preconditions": {"uid": self._stored[name].metadata["uid"]}}
+            self._api.request("DELETE", f"{SLICES}/{name}", preconditions)
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
+        del self._stored[name]
         metrics.SLICE_WRITES.inc()
 
+    def _note(self, stored: _Stored) -> _Stored:
+        self._stored[stored.metadata["name"]] = stored
+        self._versions.append(stored.metadata["resourceVersion"])
+        return stored
 
-def _counted(spec: Json) -> list[str]:
-    return [device["name"] for device in spec.get("devices", []) if device.get("consumesCounters")]
+
+def _digest(spec: Json) -> str:
+    return hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()
+
+
+def _safeguards(spec: Json) -> list[tuple[bool, ...]]:
+    fields = ("consumesCounters", "allowMultipleAllocations", "bindingConditions")
+    return [tuple(field in device for field in fields) for device in spec.get("devices", [])]
 
 
 def _slice_name(node: str, key: str) -> str:

@@ -1,12 +1,13 @@
 """Follows objects for as long as the plugin runs."""
 
+import itertools
 import logging
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from dra_plugin import metrics
-from dra_plugin.kube.api import Api, ApiError
+from dra_plugin.kube.api import CLAIMS, Api, ApiError
 from dra_plugin.model.claims import Json
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class Backoff:
         self._pause_s = 0.0
 
 
-def follow(
+def follow_metadata(
     api: Api,
     path: str,
     selector: str,
@@ -36,19 +37,52 @@ def follow(
     stopping: threading.Event,
 ) -> None:
     """Call `on_event` with each change's type and metadata, and `on_gap` when some may have been missed."""
+
+    def resume(version: str) -> tuple[str, Iterator[Json]]:
+        events = api.watch(path, {"fieldSelector": selector, "resourceVersion": version}, metadata_only=True)
+        if not version:
+            on_gap()  # only now that the watch is open, so that nothing falls in between
+        return version, events
+
+    _follow(path, resume, lambda change, item: on_event(change, item["metadata"]), stopping)
+
+
+def follow_claims(
+    api: Api,
+    on_list: Callable[[Iterable[Json]], None],
+    on_change: Callable[[Json, bool], None],
+    stopping: threading.Event,
+) -> None:
+    """Every claim in the cluster: there is no selector for those of one node. True means deleted."""
+
+    def resume(version: str) -> tuple[str, Iterator[Json]]:
+        if not version:
+            pages = api.pages(CLAIMS)
+            first = next(pages)
+            version = first["metadata"]["resourceVersion"]
+            on_list(item for page in itertools.chain([first], pages) for item in page.get("items") or [])
+        return version, api.watch(CLAIMS, {"resourceVersion": version}, metadata_only=False)
+
+    _follow(CLAIMS, resume, lambda change, claim: on_change(claim, change == "DELETED"), stopping)
+
+
+def _follow(
+    path: str,
+    resume: Callable[[str], tuple[str, Iterator[Json]]],
+    on_event: Callable[[str, Json], None],
+    stopping: threading.Event,
+) -> None:
+    """`resume` is given the last version seen, or none after a gap."""
     resource = path.rpartition("/")[2]
     backoff = Backoff()
     version = ""
     while not stopping.is_set():
         try:
-            events = api.watch(path, {"fieldSelector": selector, "resourceVersion": version})
-            if not version:
-                on_gap()  # only now that the watch is open, so that nothing falls in between
+            version, events = resume(version)
             for event in events:
-                metadata = event["object"]["metadata"]
-                version = metadata["resourceVersion"]
+                version = event["object"]["metadata"]["resourceVersion"]
                 if event["type"] != "BOOKMARK":
-                    on_event(event["type"], metadata)
+                    on_event(event["type"], event["object"])
                 backoff.reset()
         except ApiError as error:
             metrics.WATCH_ERRORS.labels(resource).inc()

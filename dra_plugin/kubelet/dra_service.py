@@ -76,4 +76,5 @@ def _device(device: PreparedDevice) -> dra_pb2.Device:
         pool_name=device.pool,
         device_name=device.device,
         cdi_device_ids=[device.cdi_id],
+        share_id=device.share_id or None,
     )

@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dra_plugin.model.config import Config, MigDeviceConfig, check_supported, parse_config
-from dra_plugin.model.names import DRIVER, card_address, card_name
+from dra_plugin.model.config import Config, MigDeviceConfig, parse_config
+from dra_plugin.model.holdings import Holding
+from dra_plugin.model.names import DRIVER, card_address
 from dra_plugin.model.refusal import Reason, Refusal, quoted
 
 Json = dict[str, Any]
 
 _UID = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,63}")
+_LABEL = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 
 
@@ -32,30 +34,12 @@ class ClaimRef:
 
 
 @dataclass(frozen=True)
-class Holding:
-    """One allocation result. Stored in claim records, so a new field needs a default."""
-
-    request: str
-    device: str
-    card: str
-    admin: bool = False  # observes: holds nothing and changes nothing
-    keep: bool = False  # offered as part of a fixed layout, so its partition outlives the claim
-
-    @property
-    def is_partition(self) -> bool:
-        return self.device != card_name(self.card)
-
-    @property
-    def kind(self) -> str:
-        return "mig" if self.is_partition else "card"
-
-
-@dataclass(frozen=True)
 class PreparedDevice:
     request: str
     pool: str
     device: str
     cdi_id: str
+    share_id: str = ""
 
 
 def holdings_of(ref: ClaimRef, claim: Json | None, pool: str, keep: bool = False) -> tuple[Holding, ...]:
@@ -63,18 +47,34 @@ def holdings_of(ref: ClaimRef, claim: Json | None, pool: str, keep: bool = False
         raise Refusal(Reason.CLAIM_GONE, f"claim {ref} no longer exists")
     if claim["metadata"]["uid"] != ref.uid:
         raise Refusal(Reason.CLAIM_GONE, f"claim {ref} was deleted, and another now has its name")
-    results = [result for result in _allocated(claim, "results") if result["driver"] == DRIVER]
+    results = results_of(claim)
     if not results:
         raise Refusal(Reason.CLAIM_GONE, f"claim {ref} has no device of {DRIVER} allocated")
     return tuple(_holding(result, pool, keep) for result in results)
+
+
+def results_of(claim: Json) -> list[Json]:
+    return [result for result in _allocated(claim, "results") if result["driver"] == DRIVER]
+
+
+def ref_of(claim: Json) -> ClaimRef:
+    metadata = claim["metadata"]
+    return ClaimRef(metadata["namespace"], metadata["name"], metadata["uid"])
+
+
+def name_in_pod(claim: Json) -> str:
+    """What a workload knows the claim by: one made from a template has a generated name."""
+    metadata = claim["metadata"]
+    name = (metadata.get("annotations") or {}).get("resource.kubernetes.io/pod-claim-name", "")
+    return str(name if _LABEL.fullmatch(name) else metadata["name"])
 
 
 def still_holds(ref: ClaimRef, claim: Json | None, pool: str, holdings: Sequence[Holding]) -> bool:
     """Whether the API server still has any of these devices allocated to this very claim."""
     if claim is None or claim["metadata"]["uid"] != ref.uid:
         return False
-    allocated = {(r["driver"], r["pool"], r["device"]) for r in _allocated(claim, "results")}
-    return any((DRIVER, pool, holding.device) in allocated for holding in holdings)
+    allocated = {(r["pool"], r["device"], r.get("shareID") or "") for r in results_of(claim)}
+    return any((pool, holding.device, holding.share_id) in allocated for holding in holdings)
 
 
 def configs_of(claim: Json, holdings: Sequence[Holding]) -> dict[Holding, Config]:
@@ -95,11 +95,6 @@ def configs_of(claim: Json, holdings: Sequence[Holding]) -> dict[Holding, Config
     return chosen
 
 
-def check_configs(claim: Json, holdings: Sequence[Holding]) -> None:
-    for config in configs_of(claim, holdings).values():
-        check_supported(config)
-
-
 def _allocated(claim: Json, part: str) -> list[Json]:
     allocation = (claim.get("status") or {}).get("allocation") or {}
     return (allocation.get("devices") or {}).get(part) or []
@@ -115,11 +110,12 @@ def _holding(result: Mapping[str, Any], pool: str, keep: bool) -> Holding:
     address = card_address(device)
     if address is None:
         raise Refusal(Reason.UNKNOWN_DEVICE, f"this node has no device {quoted(device)}")
-    return Holding(result["request"], device, address, admin=bool(result.get("adminAccess")), keep=keep)
+    admin = bool(result.get("adminAccess"))
+    return Holding(result["request"], device, address, admin, keep, result.get("shareID") or "")
 
 
 def _is_named(holding: Holding, requests: Sequence[str]) -> bool:
-    return holding.request in requests or holding.request.partition("/")[0] in requests
+    return holding.request in requests or holding.parent_request in requests
 
 
 def _wrong_kind(config: Config, holding: Holding) -> Refusal:

@@ -116,25 +116,6 @@ def parse_config(parameters: object) -> Config:
         raise _invalid(f"{kind}: {'; '.join(problems)}") from None
 
 
-def check_supported(config: Config) -> None:
-    """Refuse what is valid but cannot be applied: ignoring it would run the pod without its limits."""
-    if isinstance(config, VfioDeviceConfig):
-        raise _invalid("VfioDeviceConfig: this version of the driver has no passthrough")
-    sharing = config.sharing or Sharing()
-    slices = sharing.time_slicing_config or TimeSlicingConfig()
-    asked = {
-        "sharing (MPS)": sharing.wants_mps,
-        "sharing.timeSlicingConfig.interval": slices.interval != "Default",
-        "memoryLimit": isinstance(config, GpuConfig) and config.memory_limit is not None,
-    }
-    for name, present in asked.items():
-        if present:
-            kind = type(config).__name__
-            raise _invalid(
-                f"{kind}: parameters.{name}: this version of the driver cannot apply it; remove it"
-            )
-
-
 def _explain(kind: type[BaseModel], problem: Any) -> str:
     steps = [str(step) for step in problem["loc"] if step != "[key]"]
     path = ".".join(

@@ -3,20 +3,38 @@
 from collections.abc import Mapping
 
 from dra_plugin.model.claims import Json
-from dra_plugin.model.names import MEMORY, card_name, device_name
+from dra_plugin.model.holdings import enforcement
+from dra_plugin.model.names import MEMORY, SHARE_PERCENT, card_name, device_name
 from dra_plugin.model.offers import Offer
 from dra_plugin.model.quantity import format_mib
-from partition.cards import Card, Placement
+from partition.cards import Card
+
+READY = "Ready"
+BINDING_FAILED = "BindingFailed"
 
 _MAX_ATTRIBUTE_BYTES = 64
+_OPEN = {
+    "value": "100",
+    "requestPolicy": {"default": "100", "validRange": {"min": "1", "max": "100", "step": "1"}},
+}
+_CLOSED = {"value": "0", "requestPolicy": {"default": "100"}}  # a range may not exceed the value
 
 
 def device(card: Card, offer: Offer) -> Json:
-    return {
-        "name": device_name(card, offer.placement),
-        "attributes": _attributes(card, offer.placement),
-        "capacity": {MEMORY: {"value": format_mib(offer.placement.memory_mib)}},
+    memory: Json = {"value": format_mib(offer.placement.memory_mib)}
+    fields: Json = {
+        "name": device_name(card, offer.placement, offer.strategy),
+        "attributes": _attributes(card, offer),
+        "capacity": {MEMORY: memory},
     }
+    if offer.strategy:
+        fields["allowMultipleAllocations"] = True
+        # A default cannot depend on the other capacity, so the plugin reserves the implied memory itself.
+        memory["requestPolicy"] = {"default": "0", "validRange": {"min": "0", "step": "1Mi"}}
+        fields["capacity"][SHARE_PERCENT] = _CLOSED if offer.closed else _OPEN
+    if offer.checked_before_bind:
+        fields |= {"bindingConditions": [READY], "bindingFailureConditions": [BINDING_FAILED]}
+    return fields
 
 
 def counted_device(card: Card, offer: Offer) -> Json:
@@ -35,7 +53,8 @@ def counters(amounts: Mapping[str, int]) -> Json:
     return {name: {"value": str(amount)} for name, amount in amounts.items()}
 
 
-def _attributes(card: Card, placement: Placement) -> Json:
+def _attributes(card: Card, offer: Offer) -> Json:
+    placement = offer.placement
     values = {
         "vendor": card.vendor,
         "computeAPI": card.compute_api,
@@ -52,6 +71,9 @@ def _attributes(card: Card, placement: Placement) -> Json:
         "videoEncode": placement.video_encode,
         "partitionTechnology": card.partition_technology if placement.is_partition else None,
         "partitionProfile": placement.profile,
+        "sharingStrategy": offer.strategy,
+        "memoryEnforcement": offer.strategy and enforcement(card, placement, offer.strategy),
+        "heldBy": offer.held_by,
         "resource.kubernetes.io/pcieRoot": card.pci.pcie_root,
         "resource.kubernetes.io/pciBusID": card.address,
         "resource.kubernetes.io/numaNode": card.pci.numa_node,

@@ -2,22 +2,37 @@
 
 import functools
 import re
+from enum import StrEnum
 
 from partition.cards import Card, Placement
 
 DRIVER = "gpu.deckhouse.io"
 MEMORY = f"{DRIVER}/memory"
+SHARE_PERCENT = "sharePercent"
 
 _DEVICE = re.compile(r"gpu-([0-9a-f]{4,8})-([0-9a-f]{2})-([0-9a-f]{2})-([0-7])(-[a-z0-9-]+)?")
 _SUFFIXES = {"+me": "-me", "-me": "-nome", "+me.all": "-meall"}
+
+
+class Strategy(StrEnum):
+    MPS = "mps"
+    TIME_SLICING = "ts"
 
 
 def card_name(address: str) -> str:
     return "gpu-" + re.sub(r"[:.]", "-", address)
 
 
-def device_name(card: Card, placement: Placement) -> str:
-    return _device_name(card.address, card.partition_technology, placement.profile, placement.start)
+def device_name(card: Card, placement: Placement, strategy: Strategy | None = None) -> str:
+    name = _device_name(card.address, card.partition_technology, placement.profile, placement.start)
+    return f"{name}-{strategy}" if strategy else name
+
+
+@functools.lru_cache(maxsize=4096)
+def split_offer_name(device: str) -> tuple[str, Strategy | None]:
+    """The name of the offer's placement, and the strategy by which it is shared."""
+    placement, _, suffix = device.rpartition("-")
+    return (placement, Strategy(suffix)) if suffix in tuple(Strategy) else (device, None)
 
 
 def card_address(device: str) -> str | None:
@@ -27,7 +42,9 @@ def card_address(device: str) -> str | None:
 
 
 def placement_named(card: Card, device: str) -> Placement | None:
-    return next((p for p in (card.whole, *card.partitions) if device_name(card, p) == device), None)
+    name, strategy = split_offer_name(device)
+    candidates = (card.whole,) if strategy is Strategy.TIME_SLICING else (card.whole, *card.partitions)
+    return next((p for p in candidates if device_name(card, p) == name), None)
 
 
 @functools.lru_cache(maxsize=4096)

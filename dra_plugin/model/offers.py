@@ -1,9 +1,10 @@
 """Decides what one card offers. A function of the card, the ledger and the terms."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
-from dra_plugin.model.rules import Entry, judge
+from dra_plugin.model.names import Strategy, device_name
+from dra_plugin.model.rules import Seat
 from dra_plugin.model.terms import Layout, Terms
 from partition.cards import Card, Placement
 
@@ -11,9 +12,13 @@ from partition.cards import Card, Placement
 @dataclass(frozen=True)
 class Offer:
     placement: Placement
+    strategy: Strategy | None = None  # None if exclusive
     # Still listed, but impossible to allocate. The scheduler counts only listed devices, so removing
     # an offer would free its counters under an allocation that is already on its way.
     blocked: bool = False
+    closed: bool = False  # takes no further share; blocking would not stop one from 1.35 on
+    held_by: str | None = None
+    checked_before_bind: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,33 +27,60 @@ class CardOffers:
     offers: tuple[Offer, ...]
 
 
-def offers_of(card: Card, in_service: bool, entries: Iterable[Entry], terms: Terms) -> CardOffers:
-    held = list(judge(card, entries).standing.values())
-    possible = _possible(card, terms)
-    allowed = [p for p in possible if ("mig" if p.is_partition else "card") in terms.policy.kinds]
-    busy = [i.placement for i in card.instances if i.pids and i.placement not in held]
+def offers_of(
+    card: Card, in_service: bool, seats: Sequence[Seat], terms: Terms, closed: Set[str] = frozenset()
+) -> CardOffers:
+    held = {seat.placement for seat in seats}
+    holders = {(seat.placement, seat.holding.offered_strategy): seat.holder for seat in seats}
+    # Before 1.36.2 the scheduler forgets the counters of a shared offer as soon as the pod is placed.
+    uncounted = {p for p, strategy in holders if strategy or terms.layout is Layout.PLAIN}
+    busy = {i.placement for i in card.instances if i.pids} - held
     # A process outside every instance takes the whole card, unless it is the card's own tenant.
     taken = bool(card.pids) and card.whole not in held
+    possible = set(_possible(card, terms))
 
-    def is_blocked(placement: Placement) -> bool:
+    def is_blocked(placement: Placement, strategy: Strategy | None) -> bool:
         if not in_service:
             return True
         # Blocking an allocated offer would overdraw its counters and stop the whole card.
-        if placement in held:
+        if (placement, strategy) in holders:
             return False
-        if terms.layout is Layout.PLAIN and card.rivals(placement, held):
+        if taken or card.rivals(placement, busy | uncounted):
             return True
-        return taken or bool(card.rivals(placement, busy))
+        # An engine can run out through shares and exclusive holdings together.
+        return not uncounted.isdisjoint(card.rivals(placement, held))
 
-    # What is held stays listed whatever the policy has become, or its counters would be freed.
-    listed = [p for p in _in_order(card, held) if p in allowed or p in held]
-    offers = tuple(Offer(p, is_blocked(p)) for p in listed)
-    if terms.layout is Layout.PLAIN:
-        offers = tuple(offer for offer in offers if not offer.blocked)
+    offers = []
+    for placement, strategy in _in_order(card, held):
+        holder = holders.get((placement, strategy))
+        allowed = placement in possible and _is_allowed(card, placement, strategy, terms)
+        # What is held stays listed whatever the policy has become, or its counters would be freed.
+        if not allowed and not (holder and (strategy is None or terms.can_share)):
+            continue
+        offer = Offer(placement, strategy, is_blocked(placement, strategy))
+        if strategy:
+            offer = replace(
+                offer,
+                closed=not allowed or device_name(card, placement, strategy) in closed,
+                held_by=holder.namespace if holder and not terms.policy.allow_cross_namespace else None,
+                checked_before_bind=terms.binding_conditions,
+            )
+        if not (offer.blocked and terms.layout is Layout.PLAIN):
+            offers.append(offer)
     description = replace(
-        card, minor=0, partitioned=False, partitioned_after_reset=False, instances=(), pids=()
+        card, minor=0, compute_mode=0, partitioned=False, partitioned_after_reset=False, instances=(), pids=()
     )
-    return CardOffers(description, offers)
+    return CardOffers(description, tuple(offers))
+
+
+def _is_allowed(card: Card, placement: Placement, strategy: Strategy | None, terms: Terms) -> bool:
+    kinds = terms.policy.kinds
+    if placement.is_partition and "mig" not in kinds:
+        return False
+    if strategy is None:
+        return placement.is_partition or "card" in kinds
+    # A whole card without MPS falls back to time-slicing; a partition cannot.
+    return terms.can_share and strategy in kinds and (card.mps_supported or not placement.is_partition)
 
 
 def _possible(card: Card, terms: Terms) -> list[Placement]:
@@ -63,8 +95,12 @@ def _possible(card: Card, terms: Terms) -> list[Placement]:
     return [card.whole, *card.partitions]
 
 
-def _in_order(card: Card, held: Sequence[Placement]) -> list[Placement]:
+def _in_order(card: Card, held: Set[Placement]) -> list[tuple[Placement, Strategy | None]]:
     """The scheduler takes the first fit, so within a profile an idle instance goes before a new carve."""
     spare = {i.placement for i in card.instances if not i.pids and i.placement not in held}
     rank = {profile: n for n, profile in enumerate(dict.fromkeys(p.profile for p in card.partitions))}
-    return [card.whole, *sorted(card.partitions, key=lambda p: (rank[p.profile], p not in spare))]
+    partitions = sorted(card.partitions, key=lambda p: (rank[p.profile], p not in spare))
+    return [
+        *((card.whole, strategy) for strategy in (None, *Strategy)),
+        *((p, strategy) for strategy in (None, Strategy.MPS) for p in partitions),
+    ]

@@ -11,6 +11,9 @@ class Reason(StrEnum):
     UNKNOWN_DEVICE = "UnknownDevice"
     INVALID_CONFIG = "InvalidConfig"
     DEVICE_CONFLICT = "DeviceConflict"
+    NAMESPACE_CONFLICT = "NamespaceConflict"
+    SHARING_CONFLICT = "SharingConflict"
+    INSUFFICIENT_MEMORY = "InsufficientMemory"
     DEVICE_BUSY = "DeviceBusy"
     DEVICE_FAILED = "DeviceFailed"
     UNAVAILABLE = "Unavailable"
@@ -23,6 +26,7 @@ class Refusal(Exception):
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(f"{reason}: {message}")
         self.reason = reason
+        self.message = message
 
 
 def quoted(value: object) -> str:

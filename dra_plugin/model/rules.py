@@ -1,61 +1,137 @@
-"""The conflict rules. The scheduler is a planner that is checked here: it can allocate a device twice."""
+"""The conflict rules, for publishing, the verdict before bind and prepare alike.
 
-from collections.abc import Iterable, Sequence
+The scheduler is a planner that is checked here: it can allocate a device twice, and before 1.36.2 it
+hands out a card that has live shares.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from dra_plugin.model.claims import Holding
+from dra_plugin.model.holdings import Holder, Holding
 from dra_plugin.model.names import placement_named
 from dra_plugin.model.refusal import Reason, Refusal
+from dra_plugin.model.terms import Policy
 from partition.cards import Card, Placement
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A holding in the ledger."""
+class Seat:
+    """A holding that stands."""
 
-    uid: str
+    holder: Holder
     holding: Holding
+    placement: Placement
 
 
 @dataclass(frozen=True)
 class Conflict:
-    loser: Entry
-    winners: tuple[Entry, ...]
+    reason: Reason
+    message: str  # names no other tenant
+    loser: Holding
+    winners: Sequence[Seat]
 
     def refusal(self) -> Refusal:
-        devices = ", ".join(sorted({winner.holding.device for winner in self.winners}))
-        own = all(winner.uid == self.loser.uid for winner in self.winners)
-        holder = "this claim also has" if own else "another claim holds"
-        return Refusal(
-            Reason.DEVICE_CONFLICT,
-            f"{self.loser.holding.device} cannot be held together with {devices}, which "
-            f"{holder}; delete the pod to have it placed again",
+        return Refusal(self.reason, f"{self.loser.device} {self.message}")
+
+
+class Board:
+    """Which holdings stand on a node. What is prepared always does; then the first to be admitted wins."""
+
+    def __init__(self, cards: Mapping[str, Card], policy: Policy, prepared: Iterable[Holder]) -> None:
+        self.cards = cards
+        self._policy = policy
+        self._seats: dict[str, list[Seat]] = {address: [] for address in cards}
+        for holder in prepared:
+            self._seat(holder)
+
+    def seats(self, address: str) -> Sequence[Seat]:
+        return self._seats[address]
+
+    def admit(self, holder: Holder) -> Conflict | None:
+        """Seat the whole claim, or none of it."""
+        conflict = self.conflict(holder)
+        if conflict is None:
+            self._seat(holder)
+        return conflict
+
+    def conflict(self, holder: Holder) -> Conflict | None:
+        wanted = self._wanted(holder)
+        for index, new in enumerate(wanted):
+            address = new.holding.card
+            seats = [*self._seats[address], *(s for s in wanted[:index] if s.holding.card == address)]
+            is_share = new.holding.offered_strategy is not None
+            peers = [s for s in seats if is_share and s.holding.device == new.holding.device]
+            others = [s for s in seats if not is_share or s.holding.device != new.holding.device]
+            conflict = _overlap(self.cards[address], new, others) or self._disagreement(new, peers)
+            if conflict := conflict or _overbooking(new, peers):
+                return conflict
+        return None
+
+    def _seat(self, holder: Holder) -> None:
+        for seat in self._wanted(holder):
+            self._seats[seat.holding.card].append(seat)
+
+    def _wanted(self, holder: Holder) -> list[Seat]:
+        return [
+            # A partition that the driver no longer lists could be anywhere on the card.
+            Seat(holder, holding, placement_named(card, holding.device) or card.whole)
+            for holding in holder.holdings
+            if not holding.admin and (card := self.cards.get(holding.card))
+        ]
+
+    def _disagreement(self, new: Seat, peers: Sequence[Seat]) -> Conflict | None:
+        foreign = [s for s in peers if s.holder.namespace != new.holder.namespace]
+        if foreign and not self._policy.allow_cross_namespace:
+            message = "is shared within another namespace; the pod runs once a placement is free for it"
+            return Conflict(Reason.NAMESPACE_CONFLICT, message, new.holding, foreign)
+        if unlike := [s for s in peers if _card_settings(s) != _card_settings(new)]:
+            strategy, interval = _card_settings(unlike[0])
+            message = f"is shared by {strategy} with the {interval} interval; ask for the same, or wait"
+            return Conflict(Reason.SHARING_CONFLICT, message, new.holding, unlike)
+        mine = new.holder.mps_set
+        if new.holding.placement_name in mine and (unlike := [s for s in peers if s.holder.mps_set != mine]):
+            message = (
+                "is served by an MPS daemon for another set of devices; claims that share a device "
+                "must share all of their MPS devices"
+            )
+            return Conflict(Reason.SHARING_CONFLICT, message, new.holding, unlike)
+        return None
+
+
+def _overlap(card: Card, new: Seat, others: Sequence[Seat]) -> Conflict | None:
+    rivals = card.rivals(new.placement, {seat.placement for seat in others})
+    winners = [seat for seat in others if seat.placement in rivals]
+    if not winners:
+        return None
+    devices = ", ".join(sorted({seat.holding.device for seat in winners}))
+    own = all(seat.holder is new.holder for seat in winners)
+    holder = "this claim also has" if own else "another claim holds"
+    message = (
+        f"cannot be held together with {devices}, which {holder}"
+        "; a pod that is already bound must be deleted to be placed again"
+    )
+    return Conflict(Reason.DEVICE_CONFLICT, message, new.holding, winners)
+
+
+def _overbooking(new: Seat, peers: Sequence[Seat]) -> Conflict | None:
+    usage = new.holding.usage
+    if usage is None:
+        return None
+    reserved = [seat.holding.usage for seat in peers if seat.holding.usage]
+    free_percent = 100 - sum(other.percent for other in reserved)
+    if usage.percent > free_percent:
+        message = f"has {free_percent}% free, not {usage.percent}%; ask for less, or wait"
+        return Conflict(Reason.DEVICE_CONFLICT, message, new.holding, peers)
+    free_mib = new.placement.memory_mib - sum(other.memory_mib for other in reserved)
+    if usage.memory_mib > free_mib:
+        message = (
+            f"has {free_mib}Mi of memory unreserved, not {usage.memory_mib}Mi (a share that names no "
+            "memory reserves its percentage of it); ask for less, or wait"
         )
+        return Conflict(Reason.INSUFFICIENT_MEMORY, message, new.holding, peers)
+    return None
 
 
-@dataclass(frozen=True)
-class Verdict:
-    standing: dict[Entry, Placement]
-    conflicts: list[Conflict]
-
-
-def judge(card: Card, entries: Iterable[Entry]) -> Verdict:
-    """Which holdings on one card stand. An earlier entry wins, and a refused one holds nothing."""
-    standing: dict[Entry, Placement] = {}
-    conflicts = []
-    for entry in entries:
-        if entry.holding.admin or entry.holding.card != card.address:
-            continue
-        # A partition that the driver no longer lists could be anywhere on the card.
-        placement = placement_named(card, entry.holding.device) or card.whole
-        rivals = card.rivals(placement, standing.values())
-        if rivals:
-            conflicts.append(Conflict(entry, tuple(e for e, held in standing.items() if held in rivals)))
-        else:
-            standing[entry] = placement
-    return Verdict(standing, conflicts)
-
-
-def first_conflict(card: Card, prepared: Sequence[Entry], new: Sequence[Entry]) -> Conflict | None:
-    """Why `new` cannot join what is prepared, if it cannot."""
-    return next((c for c in judge(card, [*prepared, *new]).conflicts if c.loser in new), None)
+def _card_settings(seat: Seat) -> tuple[object, str]:
+    usage = seat.holding.usage
+    return seat.holding.strategy, usage.time_slice if usage else "Default"

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from dra_plugin.model.claims import Json
 from dra_plugin.model.devices import counted_device, counter_set, counters
-from dra_plugin.model.names import MEMORY, card_name
+from dra_plugin.model.names import MEMORY, SHARE_PERCENT, card_name
 from dra_plugin.model.offers import CardOffers, Offer
 from partition.cards import Card
 
@@ -41,6 +41,6 @@ def _pad(name: str, counter_set_name: str) -> Json:
     return {
         "name": name,
         "attributes": {key: {"string": "none"} for key in ("vendor", "computeAPI", "deviceType")},
-        "capacity": {MEMORY: {"value": "1Pi"}, "sharePercent": {"value": "100"}},
+        "capacity": {MEMORY: {"value": "1Pi"}, SHARE_PERCENT: {"value": "100"}},
         "consumesCounters": [{"counterSet": counter_set_name, "counters": counters({"pad": 2})}],
     }

@@ -8,7 +8,7 @@ from enum import Enum
 from dra_plugin.model.names import DRIVER
 from dra_plugin.model.refusal import quoted
 
-KINDS = ("card", "mig")
+KINDS = ("card", "mig", "mps", "ts")
 OFFERS_LABEL = f"{DRIVER}/offers"
 PIN_LABEL = f"{DRIVER}/pin-layout"
 
@@ -25,6 +25,8 @@ class Layout(Enum):
 class Policy:
     kinds: frozenset[str] = frozenset(KINDS)
     pinned: bool = False
+    allow_cross_namespace: bool = False
+    allow_burst: bool = True
 
     def with_labels(self, labels: Mapping[str, str]) -> tuple["Policy", list[str]]:
         """The policy for a node with these labels, and what is wrong with them."""
@@ -48,6 +50,13 @@ class Policy:
 class Terms:
     policy: Policy
     layout: Layout
+    consumable_capacity: bool = False
+    binding_conditions: bool = False
+
+    @property
+    def can_share(self) -> bool:
+        """Without counters nothing would keep a shared offer apart from the exclusive one."""
+        return self.consumable_capacity and self.layout is not Layout.PLAIN
 
     @property
     def static(self) -> bool:

@@ -2,7 +2,6 @@
 take the first one's changes for the original state."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 
 from dra_plugin.node.records import CardRecord, Store
@@ -28,7 +27,7 @@ class CardRecords:
         if record is None or record.uuid != card.uuid:  # another card has been put in that slot
             return CardRecord(card.address, card.uuid, self._boot_id)
         if record.boot_id != self._boot_id:
-            return replace(record, boot_id=self._boot_id, mode_fixed=False)
+            return CardRecord(card.address, card.uuid, self._boot_id, record.baseline_partitioned)
         return record
 
     def put(self, record: CardRecord) -> None:

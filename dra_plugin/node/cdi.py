@@ -1,17 +1,21 @@
 """CDI specs: one file per claim, from which the runtime gives containers their devices."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from dra_plugin.model.claims import Holding, Json
+from dra_plugin.model.claims import Json
+from dra_plugin.model.holdings import Holding
 from dra_plugin.model.names import DRIVER, placement_named
 from dra_plugin.node.files import TEMPORARY, has_content, write_atomically
 from dra_plugin.node.records import ClaimRecord
+from dra_plugin.node.request_files import RequestFiles
+from dra_plugin.node.share_edits import share_edits
 from partition.cards import Card
 from partition.converge import is_provided
 from partition.errors import HardwareError
+from partition.mps.client import Daemon
 from partition.vendor import Edits, Mount, Vendor
 
 # The lowest that allows a name to start with a digit, and the highest that containerd 1.7.0 reads.
@@ -25,22 +29,31 @@ def cdi_id(record: ClaimRecord, index: int) -> str:
 
 
 class Specs:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, request_files: RequestFiles, limit_hook: tuple[str, ...]) -> None:
+        """`limit_hook` is our hook's path on the host and its socket."""
         self._folder = folder
+        self._request_files = request_files
+        self._limit_hook = limit_hook
 
     def write(
-        self, record: ClaimRecord, cards: Mapping[str, tuple[Vendor, Card]], drivers: Sequence[Edits]
+        self,
+        record: ClaimRecord,
+        cards: Mapping[str, tuple[Vendor, Card]],
+        drivers: Sequence[Edits],
+        daemon: Daemon | None,
     ) -> None:
-        """Write a complete spec, or raise and write nothing."""
+        """Write a complete spec, or raise and write none."""
+        edits = [self._edits(record, holding, *cards[holding.card], daemon) for holding in record.holdings]
+        files = self._request_files.write(record, {address: card for address, (_, card) in cards.items()})
         spec = {
             "cdiVersion": _VERSION,
             "kind": _KIND,
             "devices": [
                 {
                     "name": _name(record, index),
-                    "containerEdits": _render(_edits(holding, *cards[holding.card])),
+                    "containerEdits": _render(_merged([own, Edits(mounts=(files[holding.parent_request],))])),
                 }
-                for index, holding in enumerate(record.holdings)
+                for index, (holding, own) in enumerate(zip(record.holdings, edits, strict=True))
             ],
             "containerEdits": _render(_merged(drivers)),
         }
@@ -51,12 +64,27 @@ class Specs:
 
     def remove(self, uid: str) -> None:
         self._path(uid).unlink(missing_ok=True)
+        self._request_files.remove(uid)
 
-    def remove_all_but(self, uids: Iterable[str]) -> None:
+    def remove_all_but(self, uids: Collection[str]) -> None:
         keep = {self._path(uid) for uid in uids}
         for path in self._folder.glob(f"{_PREFIX}*"):
             if path not in keep and path.suffix in (".json", TEMPORARY):
                 path.unlink(missing_ok=True)
+        self._request_files.remove_all_but(uids)
+
+    def _edits(
+        self, record: ClaimRecord, holding: Holding, vendor: Vendor, card: Card, daemon: Daemon | None
+    ) -> Edits:
+        placement = placement_named(card, holding.device)
+        if placement is None or not is_provided(card, placement):
+            if holding.admin:
+                return vendor.observer_edits(card)
+            raise HardwareError(f"card {card.address} does not provide {holding.device} now")
+        own = vendor.device_edits(card, placement)
+        if holding.admin:
+            return _merged([vendor.observer_edits(card), own])
+        return _merged([own, share_edits(record, holding, card, placement, daemon, self._limit_hook)])
 
     def _path(self, uid: str) -> Path:
         return self._folder / f"{_PREFIX}{uid}.json"
@@ -65,16 +93,6 @@ class Specs:
 def _name(record: ClaimRecord, index: int) -> str:
     """The UID keeps a runtime's stale cache from answering; the index tells observers of one device apart."""
     return f"{record.uid}-{index}-{record.holdings[index].device}"
-
-
-def _edits(holding: Holding, vendor: Vendor, card: Card) -> Edits:
-    placement = placement_named(card, holding.device)
-    own = vendor.device_edits(card, placement) if placement and is_provided(card, placement) else None
-    if holding.admin:
-        return _merged([vendor.observer_edits(card), own or Edits()])
-    if own is None:
-        raise HardwareError(f"card {card.address} does not provide {holding.device} now")
-    return own
 
 
 def _merged(parts: Sequence[Edits]) -> Edits:
@@ -98,7 +116,9 @@ def _render(edits: Edits) -> Json:
             for m in edits.mounts
         ],
         "hooks": [
-            {"hookName": "createContainer", "path": args[0], "args": list(args)} for args in edits.hooks
+            {"hookName": stage, "path": args[0], "args": list(args)}
+            for stage, hooks in (("createRuntime", edits.host_hooks), ("createContainer", edits.hooks))
+            for args in hooks
         ],
     }
     return {key: value for key, value in rendered.items() if value}

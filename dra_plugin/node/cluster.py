@@ -1,9 +1,11 @@
-"""What the node needs to know from the cluster."""
+"""What the node needs from the cluster."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
+from dra_plugin.model.allocations import Allocation
 from dra_plugin.model.claims import ClaimRef, Json
+from dra_plugin.model.refusal import Refusal
 from dra_plugin.model.terms import Terms
 from dra_plugin.threads import Deadline
 
@@ -19,3 +21,9 @@ class Cluster(Protocol):
 
     def terms(self, deadline: Deadline) -> Terms:
         """The terms as last learnt."""
+
+    def set_verdict(self, allocation: Allocation, refusal: Refusal | None) -> bool:
+        """Tried once. False if the claim has changed since that allocation was read."""
+
+    def warn(self, ref: ClaimRef, reason: str, message: str, pods: Sequence[Json] = ()) -> None:
+        """Record an event on the claim and on these pods, in the background."""

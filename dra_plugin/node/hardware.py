@@ -4,14 +4,16 @@ import logging
 import time
 from dataclasses import replace
 
+from dra_plugin.model.holdings import Holding, Usage
 from dra_plugin.model.names import placement_named
 from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.node.card_records import CardRecords
 from dra_plugin.node.inventory import Inventory, Slot
 from dra_plugin.node.ledger import Ledger
+from dra_plugin.node.settings import converge_settings, settings_are_due
 from dra_plugin.threads import Deadline
 from partition.cards import Card, Placement
-from partition.converge import Goal, Outcome, converge, is_in_mode
+from partition.converge import Goal, Outcome, check_available, converge, is_in_mode
 from partition.errors import Busy, HardwareError, Interrupted, InUse, ModeFixed
 from partition.host import Host
 
@@ -51,6 +53,22 @@ class Hardware:
         baseline = self._records.get(card).baseline_partitioned
         return Goal(wanted, unwanted, pinned, None if held else baseline)
 
+    def check_available(self, card: Card, holding: Holding, pinned: bool) -> None:
+        """Raise what would stop a new holding. The processes of the shares that it joins are not foreign."""
+        joins = holding.offered_strategy and any(
+            other.device == holding.device and not other.admin
+            for record in self._ledger.records()
+            if record.boot_id == self.boot_id and (record.leaving or self._ledger.is_complete(record.uid))
+            for other in record.holdings
+        )
+        if not joins:
+            check_available(
+                card, placement_named(card, holding.device) or card.whole, self.goal(card, pinned)
+            )
+
+    def settings_are_due(self, card: Card) -> bool:
+        return settings_are_due(self._records, card, self._usage(card))
+
     def converge(
         self, slot: Slot, card: Card, mine: set[Placement], pinned: bool, deadline: Deadline
     ) -> Outcome:
@@ -74,6 +92,18 @@ class Hardware:
         log.warning("Left alone, because %s: %s", error, holders)
         return Refusal(Reason.DEVICE_BUSY, f"{error}; it is left alone, and the node's log names the process")
 
+    def _usage(self, card: Card) -> Usage | None:
+        """That of any holder of the whole card; the rules have made them agree on its settings."""
+        live = (r for r in self._ledger.records() if not r.leaving and r.boot_id == self.boot_id)
+        holdings = (h for record in live for h in record.holdings if h.card == card.address)
+        return next((h.usage for h in holdings if h.usage and not h.is_partition), None)
+
+    def _converge_settings(self, slot: Slot, card: Card) -> tuple[Card, HardwareError | None]:
+        try:
+            return converge_settings(self._records, slot.vendor, card, self._usage(card)), None
+        except HardwareError as error:
+            return card, error
+
     def _converge_once(self, slot: Slot, card: Card, pinned: bool) -> Outcome:
         goal = self.goal(card, pinned)
         record = self._records.get(card)
@@ -82,13 +112,19 @@ class Hardware:
             record = replace(record, baseline_partitioned=card.partitioned)
             self._records.put(record)
 
+        # Settings cannot be touched with MIG on: restore them before a switch, and apply them after one.
+        card, failure = self._converge_settings(slot, card)
         outcome = converge(slot.vendor, card, goal)
+        if card.partitioned:
+            outcome.card, failure = self._converge_settings(slot, outcome.card)
+        if failure:
+            outcome.failures.setdefault(card.whole, failure)
 
         if outcome.restore_failure:
             log.warning(
                 "Card %s is not back in its earlier mode yet: %s", card.address, outcome.restore_failure
             )
-        updated = record
+        updated = record = self._records.get(card)
         if any(isinstance(e, ModeFixed) for e in (*outcome.failures.values(), outcome.restore_failure)):
             updated = replace(updated, mode_fixed=True)
         if goal.restore_mode is not None and is_in_mode(outcome.card, goal.restore_mode):

@@ -38,6 +38,8 @@ class Housekeeping:
         for slot in self._parts.inventory.slots():
             with trying(f"bring card {slot.pci.address} in line with its records") as deadline:
                 self._cards.mend(slot, deadline)
+        with trying("check on the MPS daemons") as deadline:
+            self._parts.daemons.survey(deadline)
         for record in self._specs.start_round():
             with trying(f"refresh the CDI spec of claim {record.ref}") as deadline:
                 self._specs.mend(record, deadline)

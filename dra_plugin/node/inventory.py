@@ -56,6 +56,9 @@ class Inventory:
     def slots(self) -> list[Slot]:
         return list(self._slots.values())
 
+    def cards(self) -> dict[str, Card]:
+        return {slot.pci.address: card for slot in self.slots() if (card := slot.card)}
+
     def start(self, loops: Loops, interval: float) -> None:
         """Scan the bus now, then follow it and its cards."""
         wake = threading.Event()

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dra_plugin import metrics
-from dra_plugin.model.rules import Entry
 from dra_plugin.model.terms import KINDS
 from dra_plugin.node.records import ClaimRecord, Store
 
@@ -30,16 +29,12 @@ class Ledger:
         return self._records.get(uid)
 
     def records(self) -> list[ClaimRecord]:
+        """Leaving claims are included: they hold their devices until those are really free."""
         with self._condition:
             return list(self._records.values())
 
-    def entries(self) -> list[Entry]:
-        """Leaving claims are included: they hold their devices until those are really free."""
-        return [Entry(record.uid, holding) for record in self.records() for holding in record.holdings]
-
-    def allocated_entries(self) -> list[Entry]:
-        """Without orphans: the scheduler no longer counts those, so their processes are as foreign ones."""
-        return [entry for entry in self.entries() if entry.uid not in self._orphaned_since]
+    def is_orphan(self, uid: str) -> bool:
+        return uid in self._orphaned_since
 
     def is_complete(self, uid: str) -> bool:
         return uid in self._complete
@@ -105,4 +100,4 @@ class Ledger:
         self._changed()
 
     def _counter(self, kind: str) -> Callable[[], float]:
-        return lambda: sum(e.holding.kind == kind and not e.holding.admin for e in self.entries())
+        return lambda: sum(h.kind == kind and not h.admin for r in self.records() for h in r.holdings)

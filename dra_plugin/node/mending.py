@@ -10,13 +10,14 @@ from dra_plugin.threads import Deadline
 from partition.cards import Card
 from partition.converge import is_provided
 from partition.errors import HardwareError
+from partition.mps.client import SupervisorDown
 from partition.vendor import Edits, Vendor
 
 _RETRY_S = 60.0  # on Ampere each attempt to change the mode is a reset
 
 
 class CardMender:
-    """Carves a held partition again, and restores the mode of a card that nobody holds. Evicts nothing."""
+    """Carves a held partition again, and restores a card's mode and settings. Evicts nothing."""
 
     def __init__(self, parts: Parts, now: Callable[[], float]) -> None:
         self._parts = parts
@@ -40,6 +41,8 @@ class CardMender:
 
     def _is_mendable(self, card: Card) -> bool:
         goal = self._parts.hardware.goal(card, pinned=False)
+        if self._parts.hardware.settings_are_due(card):
+            return True
         if goal.restore_mode is not None:
             return not card.instances
         missing = [placement for placement in goal.wanted if not is_provided(card, placement)]
@@ -71,14 +74,19 @@ class SpecMender:
             vendors = dict.fromkeys(vendor for vendor, _ in cards.values())
             self._drivers |= {v: v.driver_edits() for v in vendors if v not in self._drivers}
             drivers = [self._drivers[vendor] for vendor in vendors]
-            if self._written_from.pop(record, None) != (cards, drivers):
+            inputs = (cards, drivers, parts.daemons.known(record))
+            if self._written_from.pop(record, None) != inputs:
                 try:
-                    parts.specs.write(record, cards, drivers)
+                    # A partition that was carved again can have a new UUID, which its daemon must get.
+                    parts.specs.write(record, cards, drivers, parts.daemons.ensure(record, cards, deadline))
+                except SupervisorDown:
+                    raise  # the daemon's folders stay where the spec has them
                 except HardwareError:
-                    # Its partition is gone, and the old numbers may come to open someone else's.
+                    # Old numbers may come to open someone else's partition, and without its daemon
+                    # a container would run with no limits.
                     parts.specs.remove(record.uid)
                     raise
-            self._written_from[record] = (cards, drivers)
+            self._written_from[record] = inputs
 
     def _is_live(self, record: ClaimRecord) -> bool:
         return self._parts.ledger.get(record.uid) == record and self._parts.is_running(record)

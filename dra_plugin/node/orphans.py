@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from dra_plugin.model.claims import still_holds
-from dra_plugin.model.names import placement_named
+from dra_plugin.model.names import Strategy, placement_named
 from dra_plugin.node.parts import Parts
 from dra_plugin.node.records import ClaimRecord
 from dra_plugin.node.release import release
@@ -19,23 +19,23 @@ class Orphans:
         self._parts = parts
         self._grace_s = grace_s
         self._now = now
-        self._next_check: dict[ClaimRecord, float] = {}
 
     def due(self) -> list[ClaimRecord]:
-        """A live claim is looked up twice per grace period; a leaving one in every round."""
-        now = self._now()
-        self._next_check = {
-            record: self._next_check.get(record, now if self._rebooted(record) else now + self._grace_s / 2)
-            for record in self._parts.ledger.records()
-        }
-        return [record for record, moment in self._next_check.items() if record.leaving or moment <= now]
+        """The API server is asked only about claims that the watch does not vouch for."""
+        parts = self._parts
+        return [
+            record
+            for record in parts.ledger.records()
+            if record.leaving
+            or parts.ledger.is_orphan(record.uid)
+            or not parts.admission.is_allocated(record.holder)
+        ]
 
     def check(self, record: ClaimRecord, deadline: Deadline) -> None:
         parts = self._parts
         with parts.claim_locks.hold([record.uid], deadline):
             if parts.ledger.get(record.uid) != record or (record.leaving and self._is_silent(record)):
                 return
-            self._next_check[record] = self._now() + self._grace_s / 2
             held = still_holds(
                 record.ref, parts.cluster.claim(record.ref, deadline), parts.pool, record.holdings
             )
@@ -63,9 +63,17 @@ class Orphans:
         return all(s and s.pci.driver and isinstance(s.problem, Unreachable) for s in slots)
 
     def _is_in_use(self, record: ClaimRecord) -> bool:
+        """Processes cannot be told apart by share. While others hold the device, a release disturbs none."""
+        others = (r for r in self._parts.ledger.records() if r.uid != record.uid and not r.leaving)
+        kept = {h.device for other in others for h in other.holdings if not h.admin}
         for holding in record.holdings:
             slot = self._parts.inventory.slot(holding.card)
-            if slot and not slot.problem and not holding.admin:
+            if holding.admin or holding.device in kept:
+                continue
+            if holding.strategy is Strategy.MPS:  # its server stays on the device with no client
+                if self._parts.daemons.has_clients(record):
+                    return True
+            elif slot and not slot.problem:
                 card = self._parts.inventory.read(slot)
                 if card.pids_on(placement_named(card, holding.device) or card.whole):
                     return True

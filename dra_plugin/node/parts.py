@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from dra_plugin.node.admission import Admission
 from dra_plugin.node.cdi import Specs
 from dra_plugin.node.cluster import Cluster
+from dra_plugin.node.daemons import Daemons
 from dra_plugin.node.hardware import Hardware
 from dra_plugin.node.inventory import Inventory
 from dra_plugin.node.ledger import Ledger
@@ -19,6 +21,8 @@ class Parts:
     ledger: Ledger
     hardware: Hardware
     specs: Specs
+    daemons: Daemons
+    admission: Admission
     claim_locks: Locks
 
     def is_running(self, record: ClaimRecord) -> bool:

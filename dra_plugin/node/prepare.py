@@ -3,17 +3,18 @@
 import logging
 from dataclasses import dataclass, replace
 
-from dra_plugin.model.claims import still_holds
+from dra_plugin.model.claims import Json, still_holds
 from dra_plugin.model.names import placement_named
 from dra_plugin.model.refusal import Reason, Refusal, quoted
-from dra_plugin.model.rules import Conflict, Entry, first_conflict
+from dra_plugin.model.rules import Board, Conflict, Seat
+from dra_plugin.model.terms import Policy
+from dra_plugin.model.usage import with_usage
 from dra_plugin.node.inventory import Slot
 from dra_plugin.node.parts import Parts
 from dra_plugin.node.records import ClaimRecord
 from dra_plugin.node.release import release
 from dra_plugin.threads import Deadline, in_parallel
 from partition.cards import Card, Placement
-from partition.converge import check_available
 from partition.errors import HardwareError
 from partition.vendor import Edits
 
@@ -29,29 +30,35 @@ class _Stake:
     placements: set[Placement]
 
 
-def prepare(parts: Parts, record: ClaimRecord, pinned: bool, deadline: Deadline) -> ClaimRecord:
-    """The caller holds the claim's lock. Returns the record that stands."""
+def prepare(
+    parts: Parts, record: ClaimRecord, claim: Json, policy: Policy, deadline: Deadline
+) -> ClaimRecord:
+    """The caller holds the claim's lock. Returns the record that stands, with its usage worked out."""
     earlier = parts.ledger.get(record.uid)
-    if earlier and (earlier.leaving or _allocation(earlier) != _allocation(record)):
+    if earlier and (earlier.leaving or earlier.holder.identity != record.holder.identity):
         # A claim keeps its UID when it is allocated again.
         with parts.inventory.locks.hold(earlier.cards, deadline):
-            release(parts, earlier, pinned, deadline)
+            release(parts, earlier, policy.pinned, deadline)
     elif earlier and parts.is_running(earlier):
         # Its pods may be running: their processes are not foreign, and a failure undoes nothing.
         with parts.inventory.locks.hold(earlier.cards, deadline):
             stakes = _read(parts, earlier)
-            _provide(parts, earlier, stakes, _driver_edits(stakes), pinned, deadline)
+            _provide(parts, earlier, stakes, _driver_edits(stakes), policy.pinned, deadline)
         return earlier
 
     while True:
         revision = parts.ledger.revision
         with parts.inventory.locks.hold(record.cards, deadline):
             stakes = _read(parts, record)
-            conflict = _conflict(parts, record, stakes)
+            cards = {stake.card.address: stake.card for stake in stakes}
+            record = replace(record, holdings=with_usage(claim, record.holdings, cards, policy))
+            # Against what is prepared alone: this pod is bound, and an allocated one may never come.
+            others = (other.holder for other in parts.ledger.records() if other.uid != record.uid)
+            conflict = Board(cards, policy, others).conflict(record.holder)
             if conflict is None:
-                _prepare_new(parts, record, stakes, pinned, deadline)
+                _prepare_new(parts, record, stakes, policy.pinned, deadline)
                 return record
-        _wait_out(parts, conflict, revision, deadline)
+        _wait_out(parts, record, conflict, revision, deadline)
 
 
 def _read(parts: Parts, record: ClaimRecord) -> list[_Stake]:
@@ -62,43 +69,36 @@ def _read(parts: Parts, record: ClaimRecord) -> list[_Stake]:
             device = quoted(holdings[0].device)
             raise Refusal(Reason.UNKNOWN_DEVICE, f"this node has no card {address} for device {device}")
         card = parts.inventory.read(slot)
-        placements = set()
-        for holding in holdings:
-            placement = placement_named(card, holding.device)
-            if placement is None:
-                device = quoted(holding.device)
-                raise Refusal(Reason.UNKNOWN_DEVICE, f"the {card.product_name} has no device {device}")
-            if not holding.admin:
-                placements.add(placement)
-        return _Stake(slot, card, placements)
+        placements = (placement_named(card, holding.device) for holding in holdings if not holding.admin)
+        return _Stake(slot, card, set(filter(None, placements)))
 
     return in_parallel(read, record.cards)
 
 
-def _conflict(parts: Parts, record: ClaimRecord, stakes: list[_Stake]) -> Conflict | None:
-    prepared = [entry for entry in parts.ledger.entries() if entry.uid != record.uid]
-    new = [Entry(record.uid, holding) for holding in record.holdings]
-    return next(filter(None, (first_conflict(stake.card, prepared, new) for stake in stakes)), None)
-
-
-def _wait_out(parts: Parts, conflict: Conflict, revision: int, deadline: Deadline) -> None:
-    """Wait for a predecessor that is on its way out; refuse at once for one that is staying.
+def _wait_out(
+    parts: Parts, record: ClaimRecord, conflict: Conflict, revision: int, deadline: Deadline
+) -> None:
+    """Wait for a predecessor that is on its way out; refuse at once if all in the way are staying.
 
     A force-deleted pod's claim is deallocated, and its successor bound, before it is unprepared.
     """
-    for winner in conflict.winners:
-        if winner.uid == conflict.loser.uid:
-            raise conflict.refusal()
-        other = parts.ledger.get(winner.uid)
-        if other and not other.leaving:
-            claim = parts.cluster.claim(other.ref, deadline)
-            if still_holds(other.ref, claim, parts.pool, [winner.holding]):
-                log.warning("%s is held by claim %s", winner.holding.device, other.ref)
-                raise conflict.refusal()
+
+    def is_staying(seat: Seat) -> bool:
+        if seat.holder.uid == record.uid:
+            return True
+        other = parts.ledger.get(seat.holder.uid)
+        if other is None or other.leaving:
+            return False
+        return still_holds(other.ref, parts.cluster.claim(other.ref, deadline), parts.pool, [seat.holding])
+
+    holders = ", ".join(sorted({seat.holder.uid for seat in conflict.winners}))
+    log.info("Claim %s meets a %s with the claims %s", record.ref, conflict.reason, holders)
+    if all(map(is_staying, conflict.winners)):
+        raise conflict.refusal()
     if not deadline.left or not parts.ledger.wait_for_change(revision, deadline.left):
         raise Refusal(
-            Reason.DEVICE_CONFLICT,
-            f"{conflict.loser.holding.device} is still being released by an earlier claim; "
+            conflict.reason,
+            f"{conflict.loser.device} is still being released by an earlier claim; "
             "the kubelet will try again",
         )
 
@@ -106,17 +106,21 @@ def _wait_out(parts: Parts, conflict: Conflict, revision: int, deadline: Deadlin
 def _prepare_new(
     parts: Parts, record: ClaimRecord, stakes: list[_Stake], pinned: bool, deadline: Deadline
 ) -> None:
-    for stake in stakes:
-        goal = parts.hardware.goal(stake.card, pinned)
-        for placement in stake.placements:
-            check_available(stake.card, placement, goal)
+    cards = {stake.card.address: stake.card for stake in stakes}
+    for holding in record.holdings:
+        if not holding.admin:
+            parts.hardware.check_available(cards[holding.card], holding, pinned)
     drivers = _driver_edits(stakes)  # first, so that no card is changed for a claim that lacks them
     parts.ledger.put(record)
     try:
         _provide(parts, record, stakes, drivers, pinned, deadline)
-    except (HardwareError, OSError):
+    except (HardwareError, OSError, Refusal):
         _undo(parts, record, pinned, deadline)
         raise
+    for holding in record.holdings:
+        if holding.usage and holding.usage.fell_back:
+            message = f"{holding.device} has no MPS, so it is shared by time-slicing, without MPS's limits"
+            parts.cluster.warn(record.ref, "MPSFallbackToTimeSlicing", message)
 
 
 def _driver_edits(stakes: list[_Stake]) -> list[Edits]:
@@ -140,18 +144,13 @@ def _provide(
         return replace(stake, card=outcome.card)
 
     done = in_parallel(provide, stakes)
-    parts.specs.write(
-        record, {stake.card.address: (stake.slot.vendor, stake.card) for stake in done}, drivers
-    )
+    cards = {stake.card.address: (stake.slot.vendor, stake.card) for stake in done}
+    parts.specs.write(record, cards, drivers, parts.daemons.ensure(record, cards, deadline))
     parts.ledger.mark_complete(record.uid)
 
 
 def _undo(parts: Parts, record: ClaimRecord, pinned: bool, deadline: Deadline) -> None:
     try:
         release(parts, record, pinned, deadline)
-    except (Refusal, OSError) as error:
+    except (Refusal, HardwareError, OSError) as error:
         log.warning("The failed prepare of claim %s is not undone yet: %s", record.ref, error)
-
-
-def _allocation(record: ClaimRecord) -> list[tuple[str, str, bool]]:
-    return [(holding.request, holding.device, holding.admin) for holding in record.holdings]

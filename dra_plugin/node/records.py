@@ -13,7 +13,8 @@ from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from dra_plugin.model.claims import ClaimRef, Holding
+from dra_plugin.model.claims import ClaimRef
+from dra_plugin.model.holdings import Holder, Holding
 from dra_plugin.model.names import card_name
 from dra_plugin.model.refusal import quoted
 from dra_plugin.node.files import TEMPORARY, sync_folder, write_atomically
@@ -34,6 +35,11 @@ class ClaimRecord:
     holdings: tuple[Holding, ...]
     boot_id: str = ""  # no partition and no container outlives the boot that prepared it
     leaving: bool = False
+    name_in_pod: str = ""
+
+    @property
+    def holder(self) -> Holder:
+        return Holder(self.uid, self.namespace, self.holdings)
 
     @property
     def key(self) -> str:
@@ -55,6 +61,10 @@ class CardRecord:
     boot_id: str = ""
     baseline_partitioned: bool | None = None  # the mode before our first change, until it is restored
     mode_fixed: bool = False  # a change of mode was seen to need a reset, in this boot
+    # As before the first share, until restored. A reboot restores them by itself.
+    baseline_compute_mode: int | None = None
+    baseline_time_slice: str | None = None
+    time_slice: str | None = None  # what was set; the card is too slow to ask at every poll
 
     @property
     def key(self) -> str:

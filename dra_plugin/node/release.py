@@ -3,8 +3,9 @@
 import logging
 from dataclasses import replace
 
-from dra_plugin.model.claims import Holding
+from dra_plugin.model.holdings import Holding
 from dra_plugin.model.names import placement_named
+from dra_plugin.node.daemons import daemon_name
 from dra_plugin.node.parts import Parts
 from dra_plugin.node.records import ClaimRecord
 from dra_plugin.threads import Deadline, in_parallel
@@ -23,6 +24,8 @@ def release(parts: Parts, record: ClaimRecord, pinned: bool, deadline: Deadline)
         record = replace(record, leaving=True)
         _mark(parts, record)
     parts.specs.remove(record.uid)
+    if daemon := daemon_name(record.holder):  # first: its server keeps the device open
+        parts.daemons.stop_if_unwanted(daemon, deadline)
 
     failures: dict[Holding, HardwareError] = {}
     for found in in_parallel(lambda card: _free(parts, record, card, pinned, deadline), record.cards):
@@ -39,7 +42,7 @@ def release(parts: Parts, record: ClaimRecord, pinned: bool, deadline: Deadline)
 
 
 def _mark(parts: Parts, record: ClaimRecord) -> None:
-    if any(_owns_partition(parts, record, holding) for holding in record.holdings):
+    if any(holding.strategy or _owns_partition(parts, record, holding) for holding in record.holdings):
         try:
             parts.ledger.put(record)
             return

@@ -11,13 +11,16 @@ from pathlib import Path
 from prometheus_client import Histogram
 
 from dra_plugin import metrics
-from dra_plugin.model.claims import ClaimRef, Holding, PreparedDevice, check_configs, holdings_of
+from dra_plugin.model.claims import ClaimRef, PreparedDevice, holdings_of, name_in_pod
+from dra_plugin.model.holdings import Holding
 from dra_plugin.model.offers import CardOffers, offers_of
 from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.model.terms import Terms
+from dra_plugin.node.admission import Admission, Watched
 from dra_plugin.node.card_records import CardRecords
 from dra_plugin.node.cdi import Specs, cdi_id
 from dra_plugin.node.cluster import Cluster
+from dra_plugin.node.daemons import Daemons
 from dra_plugin.node.hardware import Hardware
 from dra_plugin.node.housekeeping import Housekeeping
 from dra_plugin.node.inventory import Inventory
@@ -28,10 +31,13 @@ from dra_plugin.node.prepare import prepare
 from dra_plugin.node.records import ClaimRecord
 from dra_plugin.node.recovery import rebuild_unreadable
 from dra_plugin.node.release import release
+from dra_plugin.node.request_files import RequestFiles
+from dra_plugin.node.verdicts import Verdicts
 from dra_plugin.threads import Deadline, Loops
 from partition.discovery import Bus
 from partition.errors import HardwareError
 from partition.host import Host
+from partition.mps.client import Supervisor
 from partition.vendor import Vendor
 
 log = logging.getLogger(__name__)
@@ -47,6 +53,7 @@ class Settings:
     cdi_dir: Path
     poll_interval_s: float
     release_grace_s: float
+    limit_hook: tuple[str, ...] = ()  # its path on the host, and its socket
 
 
 class Node:
@@ -56,19 +63,33 @@ class Node:
         host: Host,
         vendors: Sequence[Vendor],
         cluster: Cluster,
-        changed: Callable[[], None],
+        supervisor: Supervisor,
+        offers_changed: Callable[[], None],
+        now: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`changed` is called, from any thread, whenever the offers may have changed."""
+        """`offers_changed` is called, from any thread, whenever they may have."""
+
+        def changed() -> None:
+            self.verdicts.wake.set()
+            offers_changed()
+
         self._settings = settings
         self._changed = changed
+        self._now = now
         self._recovered = threading.Event()
+        self._in_offers: list[Watched] = []
         self.kept_house = threading.Event()  # the CDI specs have been rewritten since the start
         ledger = Ledger(settings.state_dir / "claims", changed)
         cards = CardRecords(settings.state_dir / "cards", host.boot_id())
         inventory = Inventory(Bus(host), vendors, cards, changed)
         hardware = Hardware(host, inventory, ledger, cards)
-        specs = Specs(settings.cdi_dir)
-        self.parts = Parts(settings.pool, cluster, inventory, ledger, hardware, specs, Locks("claim"))
+        specs = Specs(settings.cdi_dir, RequestFiles(settings.state_dir / "requests"), settings.limit_hook)
+        daemons = Daemons(supervisor, ledger, cluster, hardware.boot_id)
+        admission = Admission(settings.pool, inventory, ledger, hardware, changed, now)
+        self.verdicts = Verdicts(admission, cluster, offers_changed)
+        self.parts = Parts(
+            settings.pool, cluster, inventory, ledger, hardware, specs, daemons, admission, Locks("claim")
+        )
 
     def start(self, loops: Loops) -> None:
         """Returns at once. Nothing on a card is destroyed that was not already being released."""
@@ -76,12 +97,30 @@ class Node:
         loops.start("housekeeping", lambda: self._keep_house(loops))
 
     def offers(self, terms: Terms) -> list[CardOffers] | None:
-        """None while too little is known: publishing then would take offers away for no reason."""
-        slots = self.parts.inventory.slots()
-        if not self._recovered.is_set() or not all(slot.tried.is_set() for slot in slots):
+        """None while too little is known: publishing then would take offers away, or unblock them."""
+        parts = self.parts
+        slots = parts.inventory.slots()
+        if not (
+            self._recovered.is_set() and parts.admission.is_synced and all(s.tried.is_set() for s in slots)
+        ):
             return None
-        entries = self.parts.ledger.allocated_entries()
-        return [offers_of(card, not s.problem, entries, terms) for s in slots if (card := s.card)]
+        board, self._in_offers = parts.admission.judge(terms)
+        closed = parts.admission.closed_offers(board)
+        offered = []
+        for slot in slots:
+            if card := board.cards.get(slot.pci.address):
+                # The scheduler no longer counts an orphan, so its processes are as foreign ones.
+                seats = [
+                    seat
+                    for seat in board.seats(card.address)
+                    if seat.holding.offered_strategy or not parts.ledger.is_orphan(seat.holder.uid)
+                ]
+                offered.append(offers_of(card, not slot.problem, seats, terms, closed))
+        return offered
+
+    def offers_published(self) -> None:
+        """The API server has stored what `offers` last returned."""
+        self.parts.admission.note_published(self._in_offers)
 
     def summary(self) -> str:
         slots = self.parts.inventory.slots()
@@ -97,14 +136,21 @@ class Node:
             claim = parts.cluster.claim(ref, deadline)
             terms = parts.cluster.terms(deadline)
             holdings.extend(holdings_of(ref, claim, parts.pool, keep=terms.static))
-            check_configs(claim or {}, holdings)
-            wanted = ClaimRecord(ref.uid, ref.namespace, ref.name, tuple(holdings), parts.hardware.boot_id)
-            record = prepare(parts, wanted, terms.policy.pinned, deadline)
-        log.info("Prepared claim %s: %s", ref, ", ".join(holding.device for holding in holdings))
+            assert claim is not None
+            wanted = ClaimRecord(
+                ref.uid,
+                ref.namespace,
+                ref.name,
+                tuple(holdings),
+                parts.hardware.boot_id,
+                name_in_pod=name_in_pod(claim),
+            )
+            record = prepare(parts, wanted, claim, terms.policy, deadline)
+            holdings[:] = record.holdings
+            log.info("Prepared claim %s: %s", ref, ", ".join(holding.device for holding in holdings))
         return [
-            # The kubelet compares the request with a container's, which never names a subrequest.
             PreparedDevice(
-                holding.request.partition("/")[0], parts.pool, holding.device, cdi_id(record, index)
+                holding.parent_request, parts.pool, holding.device, cdi_id(record, index), holding.share_id
             )
             for index, holding in enumerate(record.holdings)
         ]
@@ -152,7 +198,7 @@ class Node:
             log.warning("Could not %s %s: %s", verb, subject, refusal)
             raise refusal from None
         finally:
-            kind = max((holding.kind for holding in holdings), default="none")  # mig, if it has any
+            kind = max((holding.kind for holding in holdings), default="none")  # sharing first, then mig
             histogram.labels(kind, result).observe(time.monotonic() - started)
 
     def _as_refusal(self, error: Exception) -> Refusal:
@@ -176,14 +222,12 @@ class Node:
                 if loops.stopping.wait(pause):
                     return
         # Numbers from an earlier boot could open another card.
-        parts.specs.remove_all_but(
-            record.uid for record in parts.ledger.records() if parts.is_running(record)
-        )
+        parts.specs.remove_all_but({r.uid for r in parts.ledger.records() if parts.is_running(r)})
         self._recovered.set()
         self._changed()
         for slot in parts.inventory.slots():
             slot.tried.wait(pause)
-        housekeeping = Housekeeping(parts, self._settings.release_grace_s)
+        housekeeping = Housekeeping(parts, self._settings.release_grace_s, self._now)
         while not loops.stopping.is_set():
             housekeeping.run_once()
             self.kept_house.set()

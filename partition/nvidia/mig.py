@@ -74,11 +74,11 @@ def gpu_instances(device: Any, profiles: Sequence[Profile]) -> Iterator[GpuInsta
             yield GpuInstance(handle, info.id, profile, info.placement.start)
 
 
-def spanning_compute_id(instance: GpuInstance) -> int | None:
-    """The id of the compute instance that has all of the partition, if there is one."""
+def spanning_compute_instance(instance: GpuInstance) -> Any:
+    """NVML's description of the compute instance that has all of the partition, or None."""
     for shape in _spanning_shapes(instance):
         for handle in _compute_instances(instance, shape):
-            return int(pynvml.nvmlComputeInstanceGetInfo(handle).id)
+            return pynvml.nvmlComputeInstanceGetInfo(handle)
     return None
 
 

@@ -74,7 +74,7 @@ def create(target: Target, placement: Placement) -> Card:
         profile, instance = _find_idle(target, device, placement)
         if instance is None:
             instance = mig.create_gpu_instance(device, profile, placement.start)
-        if mig.spanning_compute_id(instance) is None:
+        if mig.spanning_compute_instance(instance) is None:
             mig.destroy_compute_instances(instance)
             mig.create_spanning_compute_instance(instance)
         return _read(target, device)
@@ -87,6 +87,36 @@ def destroy(target: Target, placement: Placement) -> Card:
             mig.destroy_compute_instances(instance)
             pynvml.nvmlGpuInstanceDestroy(instance.handle)
         return _read(target, device)
+
+
+def set_compute_mode(target: Target, mode: int) -> Card:
+    with _device(target, "setting the compute mode of") as device:
+        pynvml.nvmlDeviceSetComputeMode(device, mode)
+        return _read(target, device)
+
+
+def partition_uuid(target: Target, placement: Placement) -> str:
+    with _device(target, f"reading the UUID of {placement} on") as device:
+        _, instance = _find(target, device, placement)
+        compute = instance and mig.spanning_compute_instance(instance)
+        if not compute:
+            raise HardwareError(f"{placement} does not exist on card {target.pci.address}")
+        return str(pynvml.nvmlDeviceGetUUID(compute.device))
+
+
+def limit_memory(target: Target, cgroup: str, soft: int, hard: int) -> None:
+    with _device(target, "limiting memory on") as device:
+        wanted = pynvml.c_nvmlSetMemoryLimits_v1_t()
+        wanted.nameSpace, wanted.softLimit, wanted.hardLimit = cgroup, soft, hard
+        pynvml.nvmlDeviceSetMemoryLimits_v1(device, wanted)
+        found = pynvml.c_nvmlGetMemoryLimits_v1_t()
+        found.nameSpace = cgroup
+        pynvml.nvmlDeviceGetMemoryLimits_v1(device, found)
+    if (found.softLimit, found.hardLimit) != (soft, hard):
+        raise HardwareError(
+            f"card {target.pci.address} reports limits of {found.softLimit} and {found.hardLimit} bytes, "
+            f"not the {soft} and {hard} that were set"
+        )
 
 
 @contextlib.contextmanager
@@ -130,13 +160,19 @@ def _request_mode(device: Any, enabled: bool) -> int:
         return int(error.value)
 
 
-def _find_idle(target: Target, device: Any, placement: Placement) -> tuple[Profile, mig.GpuInstance | None]:
-    """Looks once more, right before a change: a process may have started since the caller's reading."""
+def _find(target: Target, device: Any, placement: Placement) -> tuple[Profile, mig.GpuInstance | None]:
     _, profiles = _description(target, device, partitioned=True)
     profile = next((p for p in profiles if p.name == placement.profile), None)
     if profile is None:
         raise HardwareError(f"card {target.pci.address} has no profile {placement.profile}")
-    instance = next((i for i in mig.gpu_instances(device, [profile]) if i.start == placement.start), None)
+    return profile, next(
+        (i for i in mig.gpu_instances(device, [profile]) if i.start == placement.start), None
+    )
+
+
+def _find_idle(target: Target, device: Any, placement: Placement) -> tuple[Profile, mig.GpuInstance | None]:
+    """Looks once more, right before a change: a process may have started since the caller's reading."""
+    profile, instance = _find(target, device, placement)
     if instance and (pids := _processes(device, partitioned=True).get(instance.id)):
         raise Busy(f"a process is running on instance {placement} of card {target.pci.address}", pids)
     return profile, instance
@@ -151,7 +187,7 @@ def _read(target: Target, device: Any) -> Card:
         Instance(
             placement=by_position[found.profile.name, found.start],
             id=found.id,
-            compute_id=mig.spanning_compute_id(found),
+            compute_id=getattr(mig.spanning_compute_instance(found), "id", None),
             pids=processes.pop(found.id, ()),
         )
         for found in (mig.gpu_instances(device, profiles) if current else ())
@@ -159,6 +195,9 @@ def _read(target: Target, device: Any) -> Card:
     return replace(
         card,
         pci=target.pci,
+        mps_supported=card.mps_supported and target.has_mps,
+        limits_memory=target.limits_memory,
+        compute_mode=(not current and optional(pynvml.nvmlDeviceGetComputeMode, device)) or 0,
         minor=pynvml.nvmlDeviceGetMinorNumber(device),  # can move when the mode changes
         partitioned=bool(current),
         partitioned_after_reset=bool(pending),
@@ -214,7 +253,7 @@ def _describe(target: Target, device: Any, uuid: str) -> tuple[Card, tuple[Profi
         compute_capability=capability,
         bare_metal=bare_metal,
         virtual=vgpu,
-        mps_supported=capability >= (3, 5),
+        mps_supported=capability >= (7, 0),  # before Volta it has no limits and serves one user only
         whole=Placement(None, 0, memory_mib, budget, "nvenc" if encodes else "none"),
         partition_technology="MIG" if has_mig else None,
         partitions=partitions,

@@ -12,3 +12,5 @@ class Target:
     library: str
     pci: PciDevice
     bare_metal: bool
+    has_mps: bool  # the driver root has the control daemon
+    limits_memory: bool

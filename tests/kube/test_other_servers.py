@@ -5,9 +5,9 @@ import copy
 import pytest
 
 from dra_plugin.kube.api import ApiError
-from dra_plugin.kube.probe import probe_layout
+from dra_plugin.kube.probe import probe_terms
 from dra_plugin.kube.slices import SliceWriter
-from dra_plugin.model.terms import Layout
+from dra_plugin.model.terms import Layout, Policy, Terms
 
 COUNTED = {"devices": [{"name": "a", "consumesCounters": [{"counterSet": "s"}]}]}
 
@@ -40,7 +40,10 @@ def as_from_1_35(spec):
 
 def test_a_server_that_refuses_counters_beside_devices_gets_the_split_layout():
     server = Server(as_from_1_35)
-    assert (probe_layout(server, "node", "uid"), server.stored) == (Layout.SPLIT, {})
+    assert (probe_terms(server, "node", "uid", Policy()), server.stored) == (
+        Terms(Policy(), Layout.SPLIT, True, True),
+        {},
+    )
 
 
 def test_a_policy_that_refuses_every_slice_is_not_taken_for_a_layout():
@@ -48,7 +51,7 @@ def test_a_policy_that_refuses_every_slice_is_not_taken_for_a_layout():
         raise ApiError(422, "denied by policy")
 
     with pytest.raises(ApiError, match="denied by policy"):
-        probe_layout(Server(refuse), "node", "uid")
+        probe_terms(Server(refuse), "node", "uid", Policy())
 
 
 def test_a_slice_that_lost_its_counters_is_deleted_again():
@@ -61,5 +64,7 @@ def test_a_slice_that_lost_its_counters_is_deleted_again():
 def test_a_slice_that_the_server_alters_is_not_written_for_ever():
     server = Server(lambda spec: spec.update(defaulted=True))
     writer = SliceWriter(server, "node")
-    assert writer.sync("uid", {"card": COUNTED}) == writer.sync("uid", {"card": COUNTED})
+    for _ in range(2):
+        writer.read()
+        writer.sync("uid", {"card": COUNTED})
     assert server.writes == ["POST"]

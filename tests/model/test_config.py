@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dra_plugin.model.claims import check_configs, configs_of, holdings_of
+from dra_plugin.model.claims import configs_of, holdings_of
 from dra_plugin.model.config import parse_config
 from dra_plugin.model.quantity import format_mib, parse_bytes
 from dra_plugin.model.refusal import Refusal
@@ -122,19 +122,11 @@ def test_an_entry_for_every_request_applies_to_its_kind_of_device():
     [
         (SMALL, config("GpuConfig"), "which got a MIG partition; use MigDeviceConfig"),
         (CARD, config("MigDeviceConfig", ["gpu"]), "which got a whole card; use GpuConfig"),
-        (CARD, config("VfioDeviceConfig"), "has no passthrough"),
-        (CARD, config("GpuConfig", memoryLimit="80%"), "memoryLimit: this version"),
-        (
-            CARD,
-            config("GpuConfig", sharing={"timeSlicingConfig": {"interval": "Long"}}),
-            "interval: this version",
-        ),
-        (SMALL, config("MigDeviceConfig", sharing={"strategy": "MPS"}), "MPS.*: this version"),
     ],
 )
-def test_configuration_that_cannot_be_applied_is_refused_not_ignored(device, entry, message):
+def test_configuration_for_the_other_kind_of_device_is_refused_not_ignored(device, entry, message):
     with pytest.raises(Refusal, match=message):
-        check_configs(*claim_with([device], entry))
+        configs_of(*claim_with([device], entry))
 
 
 @given(st.integers(0, 2**32))

@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from dra_plugin.model.claims import Holding
+from dra_plugin.model.holdings import Holder, Holding
 from dra_plugin.model.names import card_address, device_name
 from dra_plugin.model.offers import offers_of
-from dra_plugin.model.rules import Entry, judge
+from dra_plugin.model.rules import Board
 from dra_plugin.model.terms import Layout, Policy, Terms
 from hack.sim import MODELS
 from partition.cards import Instance
@@ -22,7 +22,11 @@ def h100(cards):
 
 
 def holding(card, held, uid="a", admin=False):
-    return Entry(uid, Holding("gpu", device_name(card, held), card.address, admin=admin))
+    return Holder(uid, "team", (Holding("gpu", device_name(card, held), card.address, admin=admin),))
+
+
+def seats(card, *holders):
+    return Board({card.address: card}, Policy(), holders).seats(card.address)
 
 
 def with_instance(card, profile, start, pids=(), compute_id=0):
@@ -31,7 +35,7 @@ def with_instance(card, profile, start, pids=(), compute_id=0):
 
 
 def offered(card, entries=(), terms=DYNAMIC, blocked=False):
-    offers = offers_of(card, True, entries, terms).offers
+    offers = offers_of(card, True, seats(card, *entries), terms).offers
     return [(o.placement.profile, o.placement.start) for o in offers if o.blocked == blocked]
 
 
@@ -63,8 +67,11 @@ def test_a_busy_foreign_instance_blocks_what_it_overlaps_and_what_needs_its_engi
 def test_a_tenants_own_work_changes_no_offer(h100):
     small = placement(h100, "1g.10gb", 2)
     idle = offers_of(h100, True, [], DYNAMIC)
-    assert offers_of(with_instance(h100, "1g.10gb", 2, (1,)), True, [holding(h100, small)], DYNAMIC) == idle
-    assert offers_of(replace(h100, pids=(1,)), True, [holding(h100, h100.whole)], DYNAMIC) == idle
+    assert (
+        offers_of(with_instance(h100, "1g.10gb", 2, (1,)), True, seats(h100, holding(h100, small)), DYNAMIC)
+        == idle
+    )
+    assert offers_of(replace(h100, pids=(1,)), True, seats(h100, holding(h100, h100.whole)), DYNAMIC) == idle
 
 
 def test_an_observer_does_not_make_a_process_ours(h100):
@@ -89,8 +96,9 @@ def test_without_counters_no_two_offers_overlap(h100):
 
 
 def test_a_holding_on_a_profile_that_the_driver_no_longer_lists_takes_the_card(h100):
-    lost = Entry("a", Holding("gpu", f"{device_name(h100, h100.whole)}-mig-1g9gb-0", h100.address))
-    assert len(judge(h100, [lost, holding(h100, h100.partitions[0], "b")]).conflicts) == 1
+    lost = Holding("gpu", f"{device_name(h100, h100.whole)}-mig-1g9gb-0", h100.address)
+    board = Board({h100.address: h100}, Policy(), [Holder("a", "team", (lost,))])
+    assert board.admit(holding(h100, h100.partitions[0], "b")).reason == "DeviceConflict"
 
 
 @pytest.mark.parametrize("key", [key for key in MODELS if MODELS[key].profiles])
@@ -101,7 +109,8 @@ def test_what_stands_fits_the_real_card_and_what_is_refused_does_not(cards, key)
 
 
 def check_verdict(model, card, wanted):
-    verdict = judge(card, [holding(card, p, f"c{n}") for n, p in enumerate(wanted)])
+    board = Board({card.address: card}, Policy(), [])
+    refused = [p for n, p in enumerate(wanted) if board.admit(holding(card, p, f"c{n}"))]
 
     def fits(placements):
         """From the model's table, not from the counters under test."""
@@ -112,10 +121,9 @@ def check_verdict(model, card, wanted):
             for field in ENGINES
         )
 
-    standing = list(verdict.standing.values())
+    standing = [seat.placement for seat in board.seats(card.address)]
     assert fits(standing)
-    for conflict in verdict.conflicts:
-        assert not fits([*standing, wanted[int(conflict.loser.uid[1:])]])
+    assert not any(fits([*standing, placement]) for placement in refused)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +132,7 @@ def check_verdict(model, card, wanted):
         ({"gpu.deckhouse.io/offers": "MIG"}, Policy(frozenset({"mig"})), None),
         (
             {"gpu.deckhouse.io/offers": "card.mig", "gpu.deckhouse.io/pin-layout": "True"},
-            Policy(pinned=True),
+            Policy(frozenset({"card", "mig"}), pinned=True),
             None,
         ),
         ({"gpu.deckhouse.io/offers": "gpu"}, Policy(), '"gpu" is neither all nor a list of card, mig'),

@@ -33,7 +33,7 @@ def validator(release):
 
 def slices_of(card, count, layout, in_service=True):
     copies = [replace(card, pci=replace(card.pci, address=f"0000:{0x10 + n:02x}:00.0")) for n in range(count)]
-    terms = Terms(Policy(), layout)
+    terms = Terms(Policy(), layout, consumable_capacity=True, binding_conditions=True)
     contents = slice_contents([offers_of(copy, in_service, [], terms) for copy in copies], layout)
     return [slice_object("node-1", "uid", *item, 1, len(contents)) for item in contents.items()]
 
@@ -75,7 +75,7 @@ def test_the_split_layout_keeps_the_limits_of_1_35_and_later(cards, model, count
 
     check_common_limits(slices)
     check_counters_resolve(devices, counter_sets)
-    assert len(devices) == count * (1 + sum(len(p.starts) for p in MODELS[model].profiles))
+    assert len(devices) == count * (3 + 2 * sum(len(p.starts) for p in MODELS[model].profiles))
     assert all(len(counter_set["counters"]) <= 32 for counter_set in counter_sets)
     for spec in specs:
         assert ("devices" in spec) != ("sharedCounters" in spec)
@@ -115,7 +115,7 @@ def overdraws(device, spec):
 
 def test_a_blocked_offer_stays_listed_and_overdraws_its_counters(cards):
     (item,) = slices_of(cards["RTX-PRO-6000"], 1, Layout.COMBINED, in_service=False)
-    assert len(item["spec"]["devices"]) == 32 + 31
+    assert len(item["spec"]["devices"]) == 32 + 63
     assert all(overdraws(device, item["spec"]) for device in item["spec"]["devices"])
 
 
@@ -141,9 +141,12 @@ def test_the_plain_layout_lists_the_largest_first(cards):
 def test_a_partition_has_the_documented_attributes_and_capacity(cards):
     card = cards["H100-80GB"]
     card = replace(card, pci=replace(card.pci, pcie_root="pci0000:0f", numa_node=1))
-    whole, first, *_ = slices_of(card, 1, Layout.SPLIT)[-1]["spec"]["devices"]
+    whole, mps, sliced, first, *_ = slices_of(card, 1, Layout.SPLIT)[-1]["spec"]["devices"]
 
     assert (whole["name"], first["name"]) == ("gpu-0000-10-00-0", "gpu-0000-10-00-0-mig-1g10gb-6")
+    assert (mps["name"], sliced["name"]) == ("gpu-0000-10-00-0-mps", "gpu-0000-10-00-0-ts")
+    assert [d["attributes"]["memoryEnforcement"]["string"] for d in (mps, sliced)] == ["voluntary", "none"]
+    assert [d.get("bindingConditions") for d in (whole, mps)] == [None, ["Ready"]]
     assert whole["capacity"] == {"gpu.deckhouse.io/memory": {"value": "81559Mi"}}
     assert first["capacity"] == {"gpu.deckhouse.io/memory": {"value": "9984Mi"}}
     assert first["attributes"] == {

@@ -12,8 +12,9 @@ from dra_plugin.model.refusal import Refusal
 from dra_plugin.node.cdi import Specs
 from dra_plugin.node.records import CardRecord, ClaimRecord, Store
 from partition.nvidia.adapter import Nvidia
-from tests.support.claims import CARD
+from tests.support.claims import CARD, config, share
 from tests.support.machine import layout
+from tests.support.node import NoDaemons
 from tests.support.waiting import eventually
 
 PCI = "0000:3b:00.0"
@@ -22,7 +23,8 @@ FIXTURES = Path(__file__).parent.parent / "fixtures/records-v1"
 EFFECTS = {
     Store: ["save", "delete"],
     Specs: ["write", "remove"],
-    Nvidia: ["set_partitioned", "create", "destroy"],
+    Nvidia: ["set_partitioned", "create", "destroy", "set_compute_mode", "set_time_slice"],
+    NoDaemons: ["ensure", "stop"],
 }
 
 
@@ -72,6 +74,34 @@ def test_a_kill_after_any_step_of_prepare_and_release_ends_in_agreement(node, si
         node.unprepare(ref)
         node.assert_nothing_left()
     assert step >= 10
+
+
+@pytest.mark.parametrize("then", ["prepare", "release"])
+@pytest.mark.parametrize("device", [f"{CARD}-mps", f"{CARD}-ts", f"{SMALL}-mps"])
+def test_a_kill_after_any_step_of_a_share_leaves_no_daemon_or_setting_behind(node, sim, device, then):
+    long = [config("GpuConfig", sharing={"timeSlicingConfig": {"interval": "Long"}})]
+    ref = node.allocate("a", share(device, 50), configs=long if device.endswith("ts") else [])
+
+    def state():
+        details = sim.details(PCI)
+        return details["computeMode"], details["timeSlice"], layout(sim), len(node.supervisor.specs)
+
+    untouched = state()
+    node.prepare(ref)
+    shared = state()
+    node.unprepare(ref)
+    for step in itertools.count():
+        if not run_killed(step, lambda: (node.prepare(ref), node.unprepare(ref))):
+            break
+        node.stop(close=False)
+        node.start(vendor=node.vendor)
+        if then == "prepare":
+            node.prepare(ref)
+            assert state() == shared != untouched
+        node.unprepare(ref)
+        assert state() == untouched
+        node.assert_nothing_left()
+    assert step >= 9
 
 
 def test_a_kill_after_the_intent_leaves_a_pinned_instance_in_place(sim, start_node):

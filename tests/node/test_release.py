@@ -108,7 +108,7 @@ def test_a_record_whose_claim_is_gone_is_released_once_idle_and_after_the_grace(
     sim.start_process(PCI, start=0)
     del node.claims.by_name["gone"], node.claims.by_name["busy"]
 
-    for _ in range(3):  # scheduled, found gone, still within the grace
+    for _ in range(2):  # found gone, then still within the grace
         node.keep_house(after=GRACE_S / 2)
     assert node.records() == ["uid-busy", "uid-gone", "uid-live"]
     node.keep_house(after=GRACE_S / 2)

@@ -1,7 +1,9 @@
 """The node's half of the plugin, over the simulator. Claims are handed to it directly."""
 
+import copy
 import json
 import threading
+from pathlib import Path
 
 from dra_plugin.model.names import card_name, device_name
 from dra_plugin.model.refusal import Reason, Refusal
@@ -10,8 +12,9 @@ from dra_plugin.node.housekeeping import Housekeeping
 from dra_plugin.node.service import Node, Settings
 from dra_plugin.threads import Deadline, Loops
 from partition.errors import HardwareError
+from partition.mps.client import Daemon
 from partition.nvidia.adapter import Nvidia
-from tests.support.claims import POOL, allocated
+from tests.support.claims import DRIVER, POOL, allocated
 from tests.support.machine import host_of
 from tests.support.waiting import eventually
 
@@ -25,6 +28,7 @@ class Claims:
         self.current_terms = terms
         self.reachable = True
         self.reads = []
+        self.events = []
 
     def claim(self, ref, deadline):
         self._check()
@@ -38,24 +42,73 @@ class Claims:
     def terms(self, deadline):
         return self.current_terms
 
+    def set_verdict(self, allocation, refusal):
+        self._check()
+        claim = self.by_name.get(allocation.ref.name)
+        if claim is None or claim["metadata"]["resourceVersion"] != allocation.version:
+            return False
+        kind, reason = ("BindingFailed", refusal.reason) if refusal else ("Ready", "Admitted")
+        condition = {"type": kind, "status": "True", "reason": reason, "message": refusal and refusal.message}
+        claim = self.by_name[allocation.ref.name] = copy.deepcopy(claim)
+        claim["status"]["devices"] = [{"driver": DRIVER, "conditions": [condition]}]
+        claim["metadata"]["resourceVersion"] += "+"
+        return True
+
+    def warn(self, ref, reason, message, pods=()):
+        self.events.append((ref.name, reason))
+
     def _check(self):
         if not self.reachable:
             raise Refusal(Reason.UNAVAILABLE, "no answer from the API server")
 
 
+class NoDaemons:
+    """In place of the MPS supervisor, which needs root: keeps the specs and runs nothing."""
+
+    def __init__(self):
+        self.specs = {}
+
+    def ensure(self, spec):
+        self.specs[spec.name] = spec
+        return next(daemon for daemon in self.daemons() if daemon.name == spec.name)
+
+    def stop(self, name):
+        self.specs.pop(name, None)
+
+    def daemons(self):
+        return [
+            Daemon(name, f"/mps/{name}/pipe", f"/mps/{name}/shm", "run", 0, "", True)
+            for name in list(self.specs)
+        ]
+
+    def clients(self, name):
+        return 0
+
+
 class RunningNode:
-    def __init__(self, sim, folder, pinned=False, layout=Layout.COMBINED, poll=NEVER_S, call_deadline_s=30):
+    def __init__(
+        self, sim, folder, layout=Layout.COMBINED, poll=NEVER_S, call_deadline_s=30, supervisor=None, **policy
+    ):
         self.sim = sim
-        self.settings = Settings(POOL, folder / "state", folder / "cdi", poll, GRACE_S)
-        self.claims = Claims(Terms(Policy(pinned=pinned), layout))
+        self.settings = Settings(
+            POOL, folder / "state", folder / "cdi", poll, GRACE_S, ("/limit-hook", "/socket")
+        )
+        self.claims = Claims(
+            Terms(Policy(**policy), layout, consumable_capacity=True, binding_conditions=True)
+        )
+        self.supervisor = supervisor or NoDaemons()
         self.call_deadline_s = call_deadline_s
         self.now = 0.0
+        self.watching = False
 
-    def start(self, wait=True):
+    def start(self, wait=True, vendor=None):
         host = host_of(self.sim)
         self.loops = Loops()
-        self.vendor = Nvidia(host, "/hook", self.call_deadline_s)
-        self.node = Node(self.settings, host, [self.vendor], self.claims, changed=lambda: None)
+        self.vendor = vendor or Nvidia(host, "/hook", self.call_deadline_s, has_limit_hook=True)
+        self.node = Node(
+            self.settings, host, [self.vendor], self.claims, self.supervisor, lambda: None, lambda: self.now
+        )
+        self.node.parts.admission.reset(self.claims.by_name.values() if self.watching else [])
         self.housekeeping = Housekeeping(self.node.parts, GRACE_S, lambda: self.now)
         before = set(threading.enumerate())
         self.node.start(self.loops)
@@ -67,11 +120,12 @@ class RunningNode:
             assert self.node.kept_house.wait(30)
         return self
 
-    def stop(self):
+    def stop(self, close=True):
         self.loops.stopping.set()
         for thread in self.threads:
             thread.join()
-        self.vendor.close()
+        if close:
+            self.vendor.close()
         assert self.loops.crashed == []
 
     def restart(self):
@@ -88,8 +142,8 @@ class RunningNode:
     def card(self, index):
         return card_name(self.sim.addresses[index])
 
-    def allocate(self, name, *results, configs=()):
-        ref, self.claims.by_name[name] = allocated(name, *results, configs=configs)
+    def allocate(self, name, *results, **more):
+        ref, self.claims.by_name[name] = allocated(name, *results, **more)
         return ref
 
     def prepare(self, ref, seconds=30):
@@ -98,8 +152,8 @@ class RunningNode:
     def unprepare(self, ref, seconds=30):
         self.node.unprepare(ref, Deadline(seconds))
 
-    def hold(self, name, *results):
-        ref = self.allocate(name, *results)
+    def hold(self, name, *results, **more):
+        ref = self.allocate(name, *results, **more)
         self.prepare(ref)
         return ref
 
@@ -116,10 +170,53 @@ class RunningNode:
         self.poll()
         self.housekeeping.run_once()
 
+    def watch(self):
+        """Let the watch catch up."""
+        self.watching = True
+        self.node.parts.admission.reset(self.claims.by_name.values())
+
+    def publish(self):
+        offered = self.node.offers(self.claims.current_terms)
+        self.node.offers_published()
+        return {device_name(c.card, o.placement, o.strategy): o for c in offered for o in c.offers}
+
+    def judge(self, after=0):
+        self.now += after
+        self.watch()
+        for verdict in self.node.verdicts.step():
+            self.node.verdicts.write(verdict)
+        self.watch()
+
+    def settle(self):
+        self.judge()
+        self.publish()
+        self.judge(after=1)
+
+    def verdict(self, name):
+        for entry in self.claims.by_name[name]["status"].get("devices", []):
+            (condition,) = entry["conditions"]
+            return "Ready" if condition["type"] == "Ready" else condition["reason"]
+        return None
+
+    def edits(self, ref, index=0):
+        return self.specs()[ref.uid]["devices"][index]["containerEdits"]
+
+    def request_file(self, ref, index=0):
+        (mount,) = (
+            m for m in self.edits(ref, index)["mounts"] if m["containerPath"].startswith("/var/run/gpu-dra/")
+        )
+        return json.loads(Path(mount["hostPath"]).read_text())
+
     def open_offers(self):
+        """The exclusive ones."""
         self.poll()
         offered = self.node.offers(self.claims.current_terms)
-        return [device_name(c.card, o.placement) for c in offered for o in c.offers if not o.blocked]
+        return [
+            device_name(c.card, o.placement)
+            for c in offered
+            for o in c.offers
+            if not (o.blocked or o.strategy)
+        ]
 
     def records(self):
         return sorted(path.stem for path in (self.settings.state_dir / "claims").glob("*.json"))
@@ -136,7 +233,8 @@ class RunningNode:
         }
 
     def assert_nothing_left(self):
-        assert (self.records(), self.specs()) == ([], {})
+        assert (self.records(), self.specs(), self.supervisor.daemons()) == ([], {}, [])
+        assert list((self.settings.state_dir / "requests").iterdir()) == []
         assert [(c["migEnabled"], c["instances"]) for c in self.sim.report()["cards"]] == [
             (False, []) for _ in self.sim.addresses
         ]

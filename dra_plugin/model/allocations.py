@@ -1,0 +1,61 @@
+"""A claim's allocation on this node, as the watch shows it."""
+
+from dataclasses import dataclass
+
+from dra_plugin.model.claims import ClaimRef, Json, ref_of, results_of
+from dra_plugin.model.devices import BINDING_FAILED, READY
+from dra_plugin.model.names import DRIVER
+from dra_plugin.model.refusal import Reason, Refusal
+
+
+@dataclass(frozen=True)
+class Allocation:
+    claim: Json
+
+    @classmethod
+    def on(cls, pool: str, claim: Json) -> "Allocation | None":
+        return cls(claim) if any(result["pool"] == pool for result in results_of(claim)) else None
+
+    @property
+    def ref(self) -> ClaimRef:
+        return ref_of(self.claim)
+
+    @property
+    def version(self) -> str:
+        return str(self.claim["metadata"]["resourceVersion"])
+
+    @property
+    def timestamp(self) -> str:
+        return str(self.claim["status"]["allocation"].get("allocationTimestamp") or "")
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """A claim keeps its UID when it is allocated again."""
+        return self.timestamp, *((r["device"], r.get("shareID")) for r in results_of(self.claim))
+
+    @property
+    def awaited(self) -> list[Json]:
+        """The results whose verdict the scheduler waits for. With none, a refusal comes too late."""
+        return [result for result in results_of(self.claim) if result.get("bindingConditions")]
+
+    @property
+    def is_ready(self) -> bool:
+        return self._condition(READY) is not None
+
+    @property
+    def refusal(self) -> Refusal | None:
+        """The one that the claim's status shows."""
+        condition = self._condition(BINDING_FAILED)
+        if condition is None:
+            return None
+        reason = next((known for known in Reason if known == condition["reason"]), Reason.DEVICE_CONFLICT)
+        return Refusal(reason, condition["message"])
+
+    @property
+    def pods(self) -> list[Json]:
+        return [user for user in self.claim["status"].get("reservedFor") or [] if user["resource"] == "pods"]
+
+    def _condition(self, kind: str) -> Json | None:
+        entries = (entry for entry in self.claim["status"].get("devices") or [] if entry["driver"] == DRIVER)
+        conditions = (condition for entry in entries for condition in entry.get("conditions") or [])
+        return next((c for c in conditions if c["type"] == kind and c["status"] == "True"), None)

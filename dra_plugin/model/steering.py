@@ -1,0 +1,59 @@
+"""The scheduler remembers no refusal, and would pick the same offer for ever. So the offers that a refused
+claim may not use are closed while it is placed again."""
+
+from dataclasses import replace
+
+from dra_plugin.model.holdings import Holder
+from dra_plugin.model.names import placement_named
+from dra_plugin.model.rules import Board, Seat
+from dra_plugin.model.usage import implied_memory_mib
+
+# The scheduler frees a refused claim about 7 s after allocating it, and allocates it again 30 ms later.
+# Closing any sooner than this would only keep the offers' rightful users waiting.
+_CLOSE_AFTER_S = 4.0
+_LINGER_S = 1.0
+_LONGEST_S = 20.0
+
+
+def is_steering(allocated: float, deallocated: float | None, now: float) -> bool:
+    return allocated + _CLOSE_AFTER_S <= now < steering_ends(allocated, deallocated)
+
+
+def steering_ends(allocated: float, deallocated: float | None) -> float:
+    latest = allocated + _CLOSE_AFTER_S + _LONGEST_S
+    return latest if deallocated is None else min(latest, deallocated + _LINGER_S)
+
+
+def offers_to_close(board: Board, refused: Holder) -> set[str]:
+    """Every shared offer in use that would refuse the claim too: it would try them one by one."""
+    in_use = {
+        seat.holding.device: seat
+        for address in board.cards
+        for seat in board.seats(address)
+        if seat.holding.offered_strategy
+    }
+    closed = {device for device, seat in in_use.items() if not _could_join(board, refused, seat)}
+    if conflict := board.conflict(refused):
+        closed.add(conflict.loser.device)
+    return closed
+
+
+def _could_join(board: Board, refused: Holder, seat: Seat) -> bool:
+    """Whether any one of the claim's shares would be accepted on that seat's offer."""
+    for holding in refused.holdings:
+        usage, theirs = holding.usage, seat.holding.usage
+        if not (holding.offered_strategy and usage and theirs):
+            continue
+        card = board.cards.get(holding.card)
+        own = card and placement_named(card, holding.device)
+        if own and usage.memory_mib == implied_memory_mib(own, usage.percent):
+            usage = replace(usage, memory_mib=implied_memory_mib(seat.placement, usage.percent))
+        moved = replace(
+            holding,
+            device=seat.holding.device,
+            card=seat.holding.card,
+            usage=replace(usage, strategy=theirs.strategy),
+        )
+        if board.conflict(replace(refused, holdings=(moved,))) is None:
+            return True
+    return False

@@ -1,0 +1,131 @@
+"""Works out what each holding reserves and may use, from its allocation and its configuration."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from dra_plugin.model.claims import Json, configs_of, results_of
+from dra_plugin.model.config import Config, GpuConfig, MpsConfig, Sharing, VfioDeviceConfig
+from dra_plugin.model.holdings import Holding, Usage
+from dra_plugin.model.names import DRIVER, MEMORY, SHARE_PERCENT, Strategy, placement_named
+from dra_plugin.model.quantity import parse_bytes
+from dra_plugin.model.refusal import Reason, Refusal, quoted
+from dra_plugin.model.terms import Policy
+from partition.cards import Card, Placement
+
+_MIB = 2**20
+
+
+def with_usage(
+    claim: Json, holdings: Sequence[Holding], cards: Mapping[str, Card], policy: Policy
+) -> tuple[Holding, ...]:
+    """`holdings` are all of the claim's, in the order of its results; `cards` has each one's card."""
+    configs = configs_of(claim, holdings)
+    seen: Counter[str] = Counter()
+    resolved = []
+    for holding, result in zip(holdings, results_of(claim), strict=True):
+        card = cards[holding.card]
+        placement = placement_named(card, holding.device)
+        if placement is None:
+            device = quoted(holding.device)
+            raise Refusal(Reason.UNKNOWN_DEVICE, f"the {card.product_name} has no device {device}")
+        config, usage = configs.get(holding), None
+        if not holding.admin:
+            usage = _reserved(holding, result.get("consumedCapacity") or {}, placement)
+            usage = _with_strategy(usage, holding, config, card)
+            usage = _with_ceilings(usage, holding, config, card, placement, seen[holding.request])
+            if not policy.allow_burst:
+                _check_within_reservation(usage, holding)
+            if usage.strategy is None and usage.memory_limit_mib is None:
+                usage = None
+        seen[holding.request] += 1
+        resolved.append(replace(holding, usage=usage))
+    return tuple(resolved)
+
+
+def implied_memory_mib(placement: Placement, percent: int) -> int:
+    return max(1, placement.memory_mib * percent // 100)
+
+
+def _reserved(holding: Holding, consumed: Mapping[str, str], placement: Placement) -> Usage:
+    if holding.offered_strategy is None:
+        return Usage(None, 100, placement.memory_mib)
+    percent = parse_bytes(str(consumed.get(SHARE_PERCENT, 100)))
+    memory = parse_bytes(str(consumed.get(MEMORY, 0)))
+    if percent is None or memory is None or not 1 <= percent <= 100:
+        raise _invalid(holding, f"its consumed capacity {quoted(consumed)} is no share of 1 to 100 percent")
+    # The offer's default for memory is 0, which stands for "as much as the share".
+    return Usage(
+        holding.offered_strategy, percent, -(-memory // _MIB) or implied_memory_mib(placement, percent)
+    )
+
+
+def _with_strategy(usage: Usage, holding: Holding, config: Config | None, card: Card) -> Usage:
+    if isinstance(config, VfioDeviceConfig):
+        raise _invalid(holding, "VfioDeviceConfig: this version of the driver has no passthrough")
+    sharing = _sharing(config)
+    asked = (
+        Strategy.MPS if sharing.wants_mps else Strategy.TIME_SLICING if sharing.wants_time_slicing else None
+    )
+    if asked and usage.strategy and asked is not usage.strategy:
+        raise _invalid(
+            holding,
+            f"parameters.sharing asks for {asked}, but the device is shared by {usage.strategy}; add the "
+            f'selector device.attributes["{DRIVER}"].sharingStrategy == "{asked}"',
+        )
+    usage = replace(usage, strategy=usage.strategy or asked)
+    if usage.strategy is Strategy.MPS and not card.mps_supported:
+        if holding.is_partition:
+            raise _invalid(holding, "this node has no MPS, and a partition cannot be time-sliced instead")
+        return replace(usage, strategy=Strategy.TIME_SLICING, fell_back=True)
+    if sharing.time_slicing_config:
+        return replace(usage, time_slice=sharing.time_slicing_config.interval)
+    return usage
+
+
+def _with_ceilings(
+    usage: Usage, holding: Holding, config: Config | None, card: Card, placement: Placement, index: int
+) -> Usage:
+    mps = _sharing(config).mps_config or MpsConfig()
+    by_device = {
+        key.lower(): size for key, size in (mps.default_per_device_pinned_memory_limit or {}).items()
+    }
+    general = config.memory_limit if isinstance(config, GpuConfig) else None
+    if isinstance(general, str):
+        general = implied_memory_mib(placement, int(general.removesuffix("%"))) * _MIB
+    most_specific_first = (
+        by_device.get(card.uuid.lower()),
+        by_device.get(str(index)),
+        mps.default_pinned_device_memory_limit,
+        general,
+    )
+    limit = next((size // _MIB for size in most_specific_first if size), None)
+    threads = mps.default_active_thread_percentage
+    if holding.offered_strategy:
+        limit, threads = limit or usage.memory_mib, threads or usage.percent
+    return replace(
+        usage,
+        thread_percent=threads if usage.strategy is Strategy.MPS else None,
+        memory_limit_mib=limit and min(limit, placement.memory_mib),
+    )
+
+
+def _check_within_reservation(usage: Usage, holding: Holding) -> None:
+    for what, ceiling, reserved, unit in (
+        ("defaultActiveThreadPercentage", usage.thread_percent, usage.percent, "%"),
+        ("the memory limit", usage.memory_limit_mib, usage.memory_mib, "Mi"),
+    ):
+        if ceiling and ceiling > reserved:
+            raise _invalid(
+                holding,
+                f"{what} of {ceiling}{unit} is above the {reserved}{unit} reserved, and this cluster allows "
+                "no bursting; lower it or request more capacity",
+            )
+
+
+def _sharing(config: Config | None) -> Sharing:
+    return (None if config is None or isinstance(config, VfioDeviceConfig) else config.sharing) or Sharing()
+
+
+def _invalid(holding: Holding, problem: str) -> Refusal:
+    return Refusal(Reason.INVALID_CONFIG, f"request {quoted(holding.request)}: {problem}")

@@ -1,0 +1,221 @@
+"""The ledger's other half: claims allocated to this node, and which of them stand.
+
+Prepared claims come first, then those that cannot be refused before bind, then shares in the order
+seen. A share is called ready only once the offers that it rules out have been blocked for a while.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from dra_plugin.model.allocations import Allocation
+from dra_plugin.model.claims import Json, holdings_of
+from dra_plugin.model.holdings import Holder
+from dra_plugin.model.refusal import Reason, Refusal
+from dra_plugin.model.rules import Board
+from dra_plugin.model.steering import is_steering, offers_to_close, steering_ends
+from dra_plugin.model.terms import Terms
+from dra_plugin.model.usage import with_usage
+from dra_plugin.node.hardware import Hardware
+from dra_plugin.node.inventory import Inventory
+from dra_plugin.node.ledger import Ledger
+from partition.cards import Card
+from partition.errors import HardwareError
+
+log = logging.getLogger(__name__)
+
+# Exclusive allocations were seen to arrive up to 0.17 s after their offer was blocked. Nothing can refuse
+# those, so the share must still be refusable then. The wait hides in the scheduler's 5 s poll.
+_SETTLE_S = 1.0
+
+
+@dataclass(eq=False)
+class Watched:
+    allocation: Allocation
+    seen: float
+    holder: Holder | None = None
+    refusal: Refusal | None = None  # final: the scheduler may have read it
+    stands: bool = False
+    published: float | None = None  # when slices that account for it were known to be stored
+    ended: float | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One that the claim's status does not show yet."""
+
+    allocation: Allocation
+    refusal: Refusal | None
+    seen: float
+
+
+class Admission:
+    def __init__(
+        self,
+        pool: str,
+        inventory: Inventory,
+        ledger: Ledger,
+        hardware: Hardware,
+        changed: Callable[[], None],
+        now: Callable[[], float],
+    ) -> None:
+        self.is_synced = False
+        self._pool = pool
+        self._inventory = inventory
+        self._ledger = ledger
+        self._hardware = hardware
+        self._changed = changed
+        self._now = now
+        self._lock = threading.RLock()
+        self._watched: dict[str, Watched] = {}  # by UID, in the order seen
+        self._departed: list[Watched] = []  # refused and deallocated, but still being steered
+
+    def reset(self, claims: Iterable[Json]) -> None:
+        """Take these as all the claims that there are."""
+        found = [allocation for claim in claims if (allocation := Allocation.on(self._pool, claim))]
+        with self._lock:
+            for uid in self._watched.keys() - {allocation.ref.uid for allocation in found}:
+                self._note(uid, None)
+            # The order is lost in a restart; a promise that was made still comes first.
+            for allocation in sorted(found, key=lambda a: (not a.is_ready, a.timestamp)):
+                self._note(allocation.ref.uid, allocation)
+            self.is_synced = True
+        self._changed()
+
+    def update(self, claim: Json, deleted: bool = False) -> None:
+        uid, allocation = claim["metadata"]["uid"], None if deleted else Allocation.on(self._pool, claim)
+        if allocation or uid in self._watched:
+            with self._lock:
+                self._note(uid, allocation)
+            self._changed()
+
+    def is_allocated(self, holder: Holder) -> bool:
+        """By the watch, which can lag: enough to skip a check, never to release."""
+        watched = self._watched.get(holder.uid)
+        return bool(watched and watched.holder and watched.holder.identity == holder.identity)
+
+    def judge(self, terms: Terms) -> tuple[Board, list[Watched]]:
+        """What stands now, and the allocations among it."""
+        with self._lock:
+            # Records before cards: a release reads its card again before it drops its record.
+            prepared = [record.holder for record in self._ledger.records()]
+            cards = self._inventory.cards()
+            board = Board(cards, terms.policy, prepared)
+            identities = {holder.identity for holder in prepared}
+            for watched in sorted(self._watched.values(), key=lambda w: bool(w.allocation.awaited)):
+                watched.stands = self._stands(watched, board, identities, terms)
+            return board, [watched for watched in self._watched.values() if watched.stands]
+
+    def closed_offers(self, board: Board) -> set[str]:
+        return {device for holder in self.steered() for device in offers_to_close(board, holder)}
+
+    def steered(self) -> list[Holder]:
+        now = self._now()
+        with self._lock:
+            self._departed = [w for w in self._departed if now < steering_ends(w.seen, w.ended)]
+            refused = (w for w in (*self._watched.values(), *self._departed) if w.refusal)
+            return [w.holder for w in refused if w.holder and is_steering(w.seen, w.ended, now)]
+
+    def note_published(self, standing: Iterable[Watched]) -> None:
+        for watched in standing:
+            if watched.published is None:
+                watched.published = self._now()
+
+    def due_verdicts(self, terms: Terms) -> list[Verdict]:
+        """Refusals first: one that replaces a `Ready` works only until the scheduler's poll."""
+        with self._lock:
+            self.judge(terms)
+            due = [
+                Verdict(w.allocation, w.refusal, w.seen) for w in self._watched.values() if self._is_due(w)
+            ]
+        return sorted(due, key=lambda verdict: verdict.refusal is None)
+
+    def is_waiting(self) -> bool:
+        """Whether time alone can change a verdict or an offer."""
+        now = self._now()
+
+        def waits(watched: Watched) -> bool:
+            allocation = watched.allocation
+            if watched.refusal:
+                return allocation.refusal is None or now < steering_ends(watched.seen, None)
+            return bool(allocation.awaited) and not allocation.is_ready
+
+        with self._lock:
+            return any(map(waits, self._watched.values())) or bool(self._departed)
+
+    def _note(self, uid: str, allocation: Allocation | None) -> None:
+        known = self._watched.get(uid)
+        if known and allocation and known.allocation.identity == allocation.identity:
+            known.allocation = allocation
+            return
+        if known:
+            del self._watched[uid]
+            if known.refusal:
+                known.ended = self._now()
+                self._departed.append(known)
+        if allocation:
+            self._departed = [w for w in self._departed if w.allocation.ref.uid != uid]
+            self._watched[uid] = Watched(allocation, self._now(), refusal=allocation.refusal)
+
+    def _stands(
+        self, watched: Watched, board: Board, prepared: set[tuple[object, ...]], terms: Terms
+    ) -> bool:
+        allocation = watched.allocation
+        try:
+            holder = watched.holder = watched.holder or self._resolve(allocation, board, terms)
+            if holder.identity in prepared:
+                watched.refusal = None  # it came too late, and must not stop the claim's next pod
+                return True
+            if watched.refusal:
+                return False
+            if allocation.awaited and not allocation.is_ready:
+                if conflict := board.conflict(holder):
+                    raise conflict.refusal()
+                self._check_cards(holder, board, terms)
+            if conflict := board.admit(holder):
+                raise conflict.refusal()
+        except Refusal as refusal:
+            if allocation.awaited and not watched.refusal and refusal.reason is not Reason.UNAVAILABLE:
+                log.info("Refused claim %s before bind: %s", allocation.ref, refusal)
+                watched.refusal = refusal
+                self._changed()
+            return False
+        return True
+
+    def _resolve(self, allocation: Allocation, board: Board, terms: Terms) -> Holder:
+        ref = allocation.ref
+        holdings = holdings_of(ref, allocation.claim, self._pool)
+        for address in {holding.card for holding in holdings} - board.cards.keys():
+            self._card(address)
+            raise Refusal(Reason.UNAVAILABLE, f"card {address} has only just been read")
+        return Holder(
+            ref.uid, ref.namespace, with_usage(allocation.claim, holdings, board.cards, terms.policy)
+        )
+
+    def _check_cards(self, holder: Holder, board: Board, terms: Terms) -> None:
+        for holding in holder.holdings:
+            if not holding.admin:
+                try:
+                    self._hardware.check_available(self._card(holding.card), holding, terms.policy.pinned)
+                except HardwareError as error:
+                    raise self._hardware.refusal(error) from None
+
+    def _card(self, address: str) -> Card:
+        slot = self._inventory.slot(address)
+        if slot is None:
+            raise Refusal(Reason.UNKNOWN_DEVICE, f"this node has no card {address}")
+        if slot.problem:
+            raise Refusal(Reason.DEVICE_FAILED, str(slot.problem))
+        if slot.card is None:
+            raise Refusal(Reason.UNAVAILABLE, f"card {address} has not been read yet")
+        return slot.card
+
+    def _is_due(self, watched: Watched) -> bool:
+        allocation = watched.allocation
+        if not allocation.awaited:
+            return False
+        if watched.refusal:
+            return allocation.refusal is None
+        settled = watched.published is not None and self._now() >= watched.published + _SETTLE_S
+        return watched.stands and settled and not allocation.is_ready

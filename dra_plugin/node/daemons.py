@@ -1,0 +1,116 @@
+"""Keeps one MPS daemon for each set of placements that a record wants. The supervisor runs them."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+
+from dra_plugin import metrics
+from dra_plugin.model.holdings import Holder
+from dra_plugin.model.names import Strategy, placement_named
+from dra_plugin.node.cluster import Cluster
+from dra_plugin.node.ledger import Ledger
+from dra_plugin.node.locks import Locks
+from dra_plugin.node.records import ClaimRecord
+from dra_plugin.threads import Deadline
+from partition.cards import Card
+from partition.mps.client import Daemon, DaemonSpec, Supervisor, SupervisorDown
+from partition.vendor import Vendor
+
+log = logging.getLogger(__name__)
+
+
+def daemon_name(holder: Holder) -> str | None:
+    """Short, because the path of the daemon's socket must fit 107 bytes."""
+    return hashlib.sha256(" ".join(holder.mps_set).encode()).hexdigest()[:16] if holder.mps_set else None
+
+
+class Daemons:
+    def __init__(self, supervisor: Supervisor, ledger: Ledger, cluster: Cluster, boot_id: str) -> None:
+        self._supervisor = supervisor
+        self._ledger = ledger
+        self._cluster = cluster
+        self._boot_id = boot_id
+        self._locks = Locks("MPS daemon")  # taken last, after those of cards
+        self._known: dict[str, Daemon] = {}
+        metrics.MPS_DAEMONS.set_function(lambda: len(self._known))
+
+    def known(self, record: ClaimRecord) -> Daemon | None:
+        return self._known.get(daemon_name(record.holder) or "")
+
+    def ensure(
+        self, record: ClaimRecord, cards: Mapping[str, tuple[Vendor, Card]], deadline: Deadline
+    ) -> Daemon | None:
+        """Returns only once the daemon answers: a client that cannot reach it runs without limits."""
+        name = daemon_name(record.holder)
+        if name is None:
+            return None
+        with self._locks.hold([name], deadline):
+            daemon = self._supervisor.ensure(_spec(name, record, cards))
+            self._note(daemon)
+            return daemon
+
+    def stop_if_unwanted(self, name: str, deadline: Deadline) -> None:
+        with self._locks.hold([name], deadline):
+            if self._users(name):
+                return
+            try:
+                self._supervisor.stop(name)
+            except SupervisorDown as error:  # its daemons went with it; `survey` clears up after them
+                log.warning("MPS daemon %s is not stopped yet: %s", name, error)
+            self._known.pop(name, None)
+
+    def has_clients(self, record: ClaimRecord) -> bool:
+        return self._supervisor.clients(daemon_name(record.holder) or "") > 0
+
+    def survey(self, deadline: Deadline) -> None:
+        """Report the daemons that were restarted, and stop those that nobody wants."""
+        try:
+            running = {daemon.name: daemon for daemon in self._supervisor.daemons()}
+        except SupervisorDown:
+            if any(record.holder.mps_set for record in self._ledger.records()):
+                raise
+            return
+        for name in self._known.keys() - running.keys():
+            self._known.pop(name, None)
+        for name, daemon in running.items():
+            if self._users(name):
+                with self._locks.hold([name], deadline):
+                    self._note(daemon)
+            else:
+                self.stop_if_unwanted(name, deadline)
+
+    def _users(self, name: str) -> list[ClaimRecord]:
+        live = (r for r in self._ledger.records() if not r.leaving and r.boot_id == self._boot_id)
+        return [record for record in live if daemon_name(record.holder) == name]
+
+    def _note(self, daemon: Daemon) -> None:
+        before = self._known.get(daemon.name)
+        if before and daemon.restarts < before.restarts and daemon.run_id != before.run_id:
+            before = None  # made anew since, or an older listing
+        self._known[daemon.name] = daemon
+        if daemon.restarts <= (before.restarts if before else 0):
+            return
+        metrics.MPS_RESTARTS.inc()
+        log.warning("MPS daemon %s was restarted: %s", daemon.name, daemon.last_failure)
+        message = (
+            "The MPS daemon of this claim ended and was started again. CUDA processes that were connected "
+            "to it have lost their GPU and must be restarted; the node's log has the cause"
+        )
+        for record in self._users(daemon.name):
+            if self._ledger.is_complete(record.uid):
+                self._cluster.warn(record.ref, "MPSDaemonRestarted", message)
+
+
+def _spec(name: str, record: ClaimRecord, cards: Mapping[str, tuple[Vendor, Card]]) -> DaemonSpec:
+    by_placement = {h.placement_name: h for h in record.holdings if h.strategy is Strategy.MPS}
+    holdings = [by_placement[placement] for placement in record.holder.mps_set]
+    devices = []
+    for holding in holdings:
+        vendor, card = cards[holding.card]
+        devices.append(vendor.device_uuid(card, placement_named(card, holding.device) or card.whole))
+    usages = [holding.usage for holding in holdings if holding.usage]
+    if any(holding.offered_strategy for holding in holdings):
+        return DaemonSpec(name, tuple(devices))  # one share's ceilings must not bind the next
+    # The daemon is this claim's alone, so it can hold the ceilings where no client can lift them.
+    threads = max(usage.thread_percent or 100 for usage in usages)
+    return DaemonSpec(name, tuple(devices), threads, tuple(usage.memory_limit_mib for usage in usages))
