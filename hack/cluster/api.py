@@ -63,9 +63,9 @@ def patch(path: str, changes: Object) -> None:
     _request("PATCH", path, changes)
 
 
-def delete(path: str) -> None:
+def delete(path: str, grace_s: int = 0) -> None:
     """One object or a collection, without waiting for the kubelet or the garbage collector."""
-    _request("DELETE", path, {"gracePeriodSeconds": 0, "propagationPolicy": "Background"})
+    _request("DELETE", path, {"gracePeriodSeconds": grace_s, "propagationPolicy": "Background"})
 
 
 def is_marked_ready(pod_or_node: Object) -> bool:

@@ -14,7 +14,8 @@ def configure() -> None:
     settings = {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
-        "featureGates": dict.fromkeys(services.gates(), True),
+        # Without pod cgroups a resize crashes the kubelet, and a pod deleted by force can look like one.
+        "featureGates": dict.fromkeys(services.gates(), True) | {"InPlacePodVerticalScaling": False},
         "containerRuntimeEndpoint": f"unix://{layout.CONTAINERD_SOCKET}",
         "tlsCertFile": str(credentials.CERTIFICATE),
         "tlsPrivateKeyFile": str(credentials.KEY),

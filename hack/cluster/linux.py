@@ -78,6 +78,14 @@ def parent(pid: int) -> int | None:
     return int(fields[1]) if fields else None
 
 
+def has_pending(pid: int, number: int) -> bool:
+    try:
+        pending = re.search(r"^ShdPnd:\s*(\w+)", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return bool(pending and int(pending[1], 16) >> (number - 1) & 1)
+
+
 def session_members(session: int) -> list[int]:
     pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
     return [pid for pid in pids if (fields := _stat(pid)) and int(fields[3]) == session]

@@ -4,7 +4,7 @@ import signal
 import socket
 import struct
 
-from hack.cluster import api, layout, pods
+from hack.cluster import api, layout, linux, pods
 from hack.cluster.errors import LabError
 from hack.cluster.pods import SUPERVISOR
 from hack.cluster.steps import wait_for
@@ -31,6 +31,11 @@ def wait_until_ready(allowed_restarts: int = 0) -> None:
     wait_for("the MPS supervisor to be ready", is_ready, SUPERVISOR.diagnosis)
 
 
+def _is_being_stopped(pod: api.Object) -> bool:
+    pids = SUPERVISOR.pids(pod)
+    return not pids or any(linux.has_pending(pid, signal.SIGTERM) for pid in pids)
+
+
 def kill() -> None:
     """With its daemons, as when its container dies. A new pod follows, which knows no crash-loop back-off."""
     pod = SUPERVISOR.pod()
@@ -40,9 +45,10 @@ def kill() -> None:
     pods.send(SUPERVISOR.pids(pod), signal.SIGSTOP)
     try:
         SUPERVISOR.keep_log()
+        api.delete(SUPERVISOR.path, grace_s=30)
+        # Until it has sent SIGTERM, the kubelet may still restart the container.
+        wait_for("the kubelet to stop the MPS supervisor", lambda: _is_being_stopped(pod))
         api.delete(SUPERVISOR.path)
-        # Only a kubelet that has seen the new pod is sure to have seen the old one go.
-        wait_for("the MPS supervisor's next pod", lambda: SUPERVISOR.container(SUPERVISOR.pod()))
     finally:
         pods.send(SUPERVISOR.pids(pod), signal.SIGKILL)
     wait_for("the MPS supervisor to end", lambda: not SUPERVISOR.pids(pod))
