@@ -1,7 +1,7 @@
 PYTEST := hack/env pytest
 LOCK := hack/env uv pip compile --quiet --system-certs --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test test-fast lint format stubs lock setup
+.PHONY: demo test test-fast soak bench lint format stubs lock setup
 
 demo: setup ## Run a whole-card pod and some partition pods in the lab (needs root)
 	@hack/demo
@@ -11,6 +11,12 @@ test: setup ## Run every test; without root, those that can run
 
 test-fast: setup ## Run the tests that need no cluster
 	$(PYTEST) -m 'not lab' $(PYTEST_FLAGS)
+
+soak: setup ## Run the randomised and burst tests many times (needs root)
+	$(PYTEST) --soak --timeout 3000 tests/node/test_any_order.py tests/lab/test_burst.py $(PYTEST_FLAGS)
+
+bench: setup ## Print how long verdicts take in five bursts of 60 pods (needs root)
+	$(PYTEST) --soak --quiet --capture=no tests/lab/test_burst.py
 
 lint: setup ## Check style, types, import layers and generated code
 	hack/env ruff check .

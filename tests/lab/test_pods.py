@@ -61,12 +61,12 @@ def test_the_examples_run_also_without_the_cdi_hook(fresh_lab):
     examples = CHECKOUT / "deploy/examples"
     lab.kubectl("apply", "-f", str(examples / "whole-card.yaml"))
     lab.wait_running("whole-card")
-    lab.kubectl("apply", "-f", str(examples))
+    lab.kubectl("apply", "-f", str(examples / "mig-partitions.yaml"))
     lab.until(lambda: len(lab.running()) == 4)
 
     seen = "".join(lab.shell(name, "nvidia-smi -L") for name in lab.running())
     assert sorted(re.findall(r"MIG (\S+)", seen)) == ["1g.10gb", "1g.10gb", "3g.40gb"]
-    lab.kubectl("delete", "--cascade=foreground", "-f", str(examples))
+    lab.kubectl("delete", "--cascade=foreground", "--ignore-not-found", "-f", str(examples))
     lab.finish()
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from hack.sim import MODELS
 from tests.support.claims import CARD
-from tests.support.manifests import WHOLE, has, mig, request, workload
+from tests.support.manifests import EXCLUSIVE, WHOLE, has, mig, request, shared, workload
 
 pytestmark = pytest.mark.lab
 
@@ -15,7 +15,7 @@ def test_the_api_server_stores_every_model_unchanged_on_a_node_of_16_cards(fresh
     keys = [*MODELS, *["RTX-PRO-6000"] * (16 - len(MODELS))]
     lab = fresh_lab(",".join(keys))
 
-    assert len(lab.offers()) == sum(1 + sum(len(p.starts) for p in MODELS[key].profiles) for key in keys)
+    assert len(lab.offers()) == sum(3 + 2 * sum(len(p.starts) for p in MODELS[key].profiles) for key in keys)
     assert {item["spec"]["pool"]["resourceSliceCount"] for item in lab.get("resourceslices")} == {16}
     assert "with changes of its own" not in lab.run("plugin", "logs")
     assert lab.metric("gpu_dra_slice_writes_total") == 16
@@ -24,7 +24,7 @@ def test_the_api_server_stores_every_model_unchanged_on_a_node_of_16_cards(fresh
 def test_no_claim_crashes_the_scheduler_or_gets_a_pad(fresh_lab):
     lab = fresh_lab("H100-80GB:4,T4:4")
     lab.kubectl("label", "namespace", "default", "--overwrite", "resource.kubernetes.io/admin-access=true")
-    t4, small, pads = has(productName="Tesla T4"), mig("1g.10gb"), has().replace('== "', '!= "')
+    t4, small, pads = has(productName="Tesla T4") + EXCLUSIVE, mig("1g.10gb"), has().replace('== "', '!= "')
     big = {"requests": {"gpu.deckhouse.io/memory": "30Gi"}}
     cases = {  # the request, and how many devices it gets
         "four-t4": (request(t4, count=4), 4),
@@ -37,6 +37,10 @@ def test_no_claim_crashes_the_scheduler_or_gets_a_pad(fresh_lab):
         "fallback": ([request(t4, count=5), request(small, count=2)], 2),
         "by-memory": (request(has(deviceType="partition"), capacity=big), 1),
         "observer": (request(WHOLE, count=8, adminAccess=True), 8),
+        "four-shares": (shared("ts", 25, count=4), 4),
+        "five-shared-partitions": (shared("mps", 25, "1g.10gb", count=5), 5),
+        "all-shared": (shared("ts", 25, allocationMode="All"), 8),
+        "too-many-shares": (shared("mps", 1, count=32), 0),
         "pad": (request(pads), 0),
         "pad-observer": (request(pads, adminAccess=True), 0),
     }
@@ -64,10 +68,10 @@ def test_offers_follow_the_cards_and_the_nodes_labels(fresh_lab):
         lab.until(lambda: lab.offers() == everything)
     assert {item["spec"]["pool"]["generation"] for item in lab.get("resourceslices")} == {1}
 
-    lab.kubectl("label", "node", node, "gpu.deckhouse.io/offers=mig")
-    lab.until(lambda: lab.offers().keys() == {name for name in everything if "mig" in name})
+    lab.kubectl("label", "node", node, "gpu.deckhouse.io/offers=mig.mps")
+    lab.until(lambda: lab.offers().keys() == {name for name in everything if "mig" in name or "mps" in name})
     lab.kubectl("label", "node", node, "--overwrite", "gpu.deckhouse.io/offers=mgi")
-    lab.wait_event(node, '"mgi" is neither all nor a list of card, mig')
+    lab.wait_event(node, '"mgi" is neither all nor a list of card, mig, mps, ts')
     lab.kubectl("label", "node", node, "gpu.deckhouse.io/pin-layout=true")
     lab.until(lambda: lab.offers().keys() == {name for name in everything if "mig" not in name})
 

@@ -33,20 +33,31 @@ class Lab:
             "apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
         )
 
+    def make_namespaces(self, *names):
+        self.apply(*({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}} for name in names))
+        self.until(lambda: all(self.get("serviceaccounts", "-n", name) for name in names))
+
     @property
     def sim(self):
         return Simulator(cluster.sim_root())
 
-    def until(self, condition, timeout=90):
-        return eventually(condition, timeout, pause=0.25, explain=self.describe)
+    def until(self, condition, timeout=90, pause=0.25):
+        return eventually(condition, timeout, pause, explain=self.describe)
 
     def describe(self):
-        warnings = self.kubectl("get", "events", "--field-selector=type=Warning")
-        return f"{self.kubectl('get', 'pods')}\n{warnings}\n{self.run('plugin', 'logs')[-4000:]}"
+        warnings = self.kubectl("get", "events", "-A", "--field-selector=type=Warning")
+        return f"{self.kubectl('get', 'pods', '-A')}\n{warnings}\n{self.run('plugin', 'logs')[-4000:]}"
+
+    def pods(self):
+        """The tests' pods by name, which they keep distinct across namespaces."""
+        found = self.get("pods", "--all-namespaces", "--field-selector=metadata.namespace!=gpu-dra")
+        return {pod["metadata"]["name"]: pod for pod in found}
 
     def running(self):
         ready = (
-            p for p in self.get("pods") if any(c["ready"] for c in p["status"].get("containerStatuses", []))
+            p
+            for p in self.pods().values()
+            if any(c["ready"] for c in p["status"].get("containerStatuses", []))
         )
         return {pod["metadata"]["name"] for pod in ready}
 
@@ -64,7 +75,7 @@ class Lab:
 
     def wait_event(self, name, text):
         def found():
-            events = self.get("events", f"--field-selector=involvedObject.name={name}")
+            events = self.get("events", "-A", f"--field-selector=involvedObject.name={name}")
             return next((event["message"] for event in events if text in event["message"]), None)
 
         return self.until(found)
@@ -94,14 +105,21 @@ class Lab:
         return next((float(line.rpartition(" ")[2]) for line in lines if line.startswith(f"{series} ")), None)
 
     def leftovers(self):
-        folders = "/var/run/cdi /var/lib/kubelet/plugins/gpu.deckhouse.io/claims"
+        state = "/var/lib/kubelet/plugins/gpu.deckhouse.io"
+        folders = f"/var/run/cdi {state}/claims {state}/requests"
         files = self.exec("sh", "-c", f"find {folders} -type f").split()
-        return files + [i for card in self.sim.report()["cards"] for i in card["instances"]]
+        mounts = [
+            line for line in self.exec("cat", "/proc/mounts").splitlines() if " /run/gpu-dra/mps/" in line
+        ]
+        cards = self.sim.report()["cards"]
+        changed = [c for c in cards if c["instances"] or c["mpsDaemons"] or c["computeMode"] != "DEFAULT"]
+        return files + mounts + changed
 
     def delete_pods(self, *names):
         self.kubectl("delete", "pods", *(names or ["--all"]), "--timeout=90s")
 
     def finish(self):
         """Every pod ends, and nothing is left of them on the node."""
-        self.delete_pods()
+        for namespace in {pod["metadata"]["namespace"] for pod in self.pods().values()}:
+            self.delete_pods("--all", "-n", namespace)
         assert self.leftovers() == []

@@ -1,3 +1,5 @@
+from tests.support.claims import DRIVER, parameters
+
 API = "resource.k8s.io/v1"
 GPU = 'device.attributes["gpu.deckhouse.io"]'
 
@@ -9,12 +11,23 @@ def has(**attributes):
     return " && ".join(tests)
 
 
-WHOLE = has(deviceType="physical") + f" && !has({GPU}.sharingStrategy)"
+EXCLUSIVE = f" && !has({GPU}.sharingStrategy)"
+WHOLE = has(deviceType="physical") + EXCLUSIVE
 ANY_CLASS = {"apiVersion": API, "kind": "DeviceClass", "metadata": {"name": "any"}, "spec": {}}
 
 
 def mig(profile):
-    return has(deviceType="partition", partitionTechnology="MIG", partitionProfile=profile)
+    return has(deviceType="partition", partitionTechnology="MIG", partitionProfile=profile) + EXCLUSIVE
+
+
+def shared(strategy, percent, profile=None, memory=None, **fields):
+    where = {"partitionProfile": profile} if profile else {"deviceType": "physical"}
+    capacity = {"sharePercent": str(percent)} | ({"gpu.deckhouse.io/memory": memory} if memory else {})
+    return request(has(**where, sharingStrategy=strategy), capacity={"requests": capacity}, **fields)
+
+
+def opaque(kind, **fields):
+    return {"opaque": {"driver": DRIVER, "parameters": parameters(kind, **fields)}}
 
 
 def request(selector, **fields):
@@ -57,5 +70,9 @@ def pod(name, containers=None):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
 
 
-def workload(name, *requests, config=()):
-    return claim(name, *requests, config=config), pod(name)
+def workload(name, *requests, config=(), namespace="default", **app):
+    """`app` are further fields of the container."""
+    objects = claim(name, *requests, config=config), pod(name, [container("app") | app])
+    for item in objects:
+        item["metadata"]["namespace"] = namespace
+    return objects
