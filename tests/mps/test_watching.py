@@ -92,7 +92,9 @@ def test_logs_are_trimmed_and_a_new_driver_is_followed(make_fleet, sim, uuids, c
     eventually(lambda: log.stat().st_size < 1 << 20)
     assert connect(daemon)[1]["memoryLimitsMiB"] == [1024, 2048]
 
+    sim.break_mps(True)  # so that no daemon starts on a driver that is half loaded
     sim.load_driver("615.71.09")
+    sim.break_mps(False)
     again = next_run(fleet, daemon)
     assert again.pipe_dir == daemon.pipe_dir
     assert connect(again)[1]["memoryLimitsMiB"] == [2048, 2048]  # protocol 3 has one limit for all
