@@ -10,7 +10,7 @@ test: setup ## Run every test; without root, those that can run
 	$(PYTEST) $(PYTEST_FLAGS)
 
 test-fast: setup ## Run the tests that need no cluster
-	$(PYTEST) -m 'not lab' $(PYTEST_FLAGS)
+	$(PYTEST) -m 'not lab' -n 3 $(PYTEST_FLAGS)
 
 soak: setup ## Run the randomised and burst tests many times (needs root)
 	$(PYTEST) --soak --timeout 3000 tests/node/test_any_order.py tests/lab/test_burst.py $(PYTEST_FLAGS)
