@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
@@ -19,6 +20,8 @@ CLAIMS = f"{RESOURCES}/resourceclaims"
 _TIMEOUT_S = 10.0
 _PAGE_SIZE = 500
 _CONNECTIONS = 32
+_MAX_DEPTH = 64
+_STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]|\\.)*+"|[\[\]{}]')
 _JSON = "application/json"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 
@@ -133,12 +136,30 @@ def _events(response: Any) -> Iterator[Json]:
 
 def _parse(data: bytes) -> Json:
     try:
-        parsed = json.loads(data)
+        try:
+            parsed = json.loads(data)
+        except RecursionError:
+            parsed = json.loads(_cut_deep_values(data))
     except ValueError:
         parsed = None
     if not isinstance(parsed, dict):
         raise ApiError(0, f"the answer is no JSON object: {data[:200]!r}")
     return parsed
+
+
+def _cut_deep_values(data: bytes) -> bytes:
+    """Any tenant can nest a claim's opaque parameters deeper than Python parses, and every node reads it."""
+    kept, depth, resume = [], 0, 0
+    for token in _STRING_OR_BRACKET.finditer(data):
+        if token[0] in b"[{":
+            depth += 1
+            if depth == _MAX_DEPTH:
+                kept += [data[resume : token.start()], b"null"]
+        elif token[0] in b"]}":
+            if depth == _MAX_DEPTH:
+                resume = token.end()
+            depth -= 1
+    return b"".join([*kept, data[resume:]])
 
 
 def _message(data: bytes) -> str:

@@ -12,6 +12,7 @@ from dra_plugin.model.refusal import Reason, Refusal, quoted
 
 API_VERSION = "resource.gpu.deckhouse.io/v1alpha1"
 _MAX_PROBLEMS = 5
+_MAX_DEPTH = 8
 
 
 def _percent(value: object) -> int:
@@ -35,8 +36,8 @@ def _size_or_share(value: object) -> int | str:
 
 def _device(value: object) -> str:
     text = str(value).strip()
-    if not re.fullmatch(r"[0-9]{1,2}|(GPU|MIG)-[0-9a-fA-F-]{36}", text):
-        raise ValueError(f"{quoted(value)} is neither a device's UUID nor its index")
+    if not re.fullmatch(r"[0-9]{1,2}|GPU-[0-9a-fA-F-]{36}", text):
+        raise ValueError(f"{quoted(value)} is neither a card's UUID nor a device's index in the request")
     return text
 
 
@@ -101,6 +102,16 @@ _KINDS: dict[str, type[Config]] = {kind.__name__: kind for kind in typing.get_ar
 
 
 def parse_config(parameters: object) -> Config:
+    level = [parameters]
+    for _ in range(_MAX_DEPTH):
+        nested = (
+            item.values() if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, dict | list)
+        )
+        level = [child for children in nested for child in children]
+    if level:
+        raise _invalid(f"parameters: nested more than {_MAX_DEPTH} deep")
     if not isinstance(parameters, dict):
         raise _invalid(f"parameters: {quoted(parameters)} is not an object with apiVersion and kind")
     fields = dict(parameters)

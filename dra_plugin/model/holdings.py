@@ -84,6 +84,14 @@ class Holder:
         return tuple(sorted({h.placement_name for h in self.holdings if h.strategy is Strategy.MPS}))
 
     @property
+    def thread_percent(self) -> int | None:
+        """MPS has one compute ceiling for all of a process's devices, so the claim's lowest holds."""
+        return min(
+            (h.usage.thread_percent for h in self.holdings if h.usage and h.usage.thread_percent),
+            default=None,
+        )
+
+    @property
     def identity(self) -> tuple[object, ...]:
         """Tells two allocations of one claim apart."""
         return self.uid, *(holding.identity for holding in self.holdings)

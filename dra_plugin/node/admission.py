@@ -6,7 +6,7 @@ seen. A share is called ready only once the offers that it rules out have been b
 
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from dra_plugin.model.allocations import Allocation
@@ -102,7 +102,7 @@ class Admission:
             prepared = [record.holder for record in self._ledger.records()]
             cards = self._inventory.cards()
             board = Board(cards, terms.policy, prepared)
-            identities = {holder.identity for holder in prepared}
+            identities: dict[object, Holder] = {holder.identity: holder for holder in prepared}
             for watched in sorted(self._watched.values(), key=lambda w: bool(w.allocation.awaited)):
                 watched.stands = self._stands(watched, board, identities, terms)
             return board, [watched for watched in self._watched.values() if watched.stands]
@@ -159,11 +159,11 @@ class Admission:
             self._watched[uid] = Watched(allocation, self._now(), refusal=allocation.refusal)
 
     def _stands(
-        self, watched: Watched, board: Board, prepared: set[tuple[object, ...]], terms: Terms
+        self, watched: Watched, board: Board, prepared: Mapping[object, Holder], terms: Terms
     ) -> bool:
         allocation = watched.allocation
         try:
-            holder = watched.holder = watched.holder or self._resolve(allocation, board, terms)
+            holder = watched.holder = watched.holder or self._resolve(allocation, board, prepared, terms)
             if holder.identity in prepared:
                 watched.refusal = None  # it came too late, and must not stop the claim's next pod
                 return True
@@ -176,16 +176,22 @@ class Admission:
             if conflict := board.admit(holder):
                 raise conflict.refusal()
         except Refusal as refusal:
-            if allocation.awaited and not watched.refusal and refusal.reason is not Reason.UNAVAILABLE:
+            # Only a conflict takes a Ready back: its card may just not be back yet after a restart.
+            undecided = refusal.reason is Reason.UNAVAILABLE or (allocation.is_ready and not watched.holder)
+            if allocation.awaited and not watched.refusal and not undecided:
                 log.info("Refused claim %s before bind: %s", allocation.ref, refusal)
                 watched.refusal = refusal
                 self._changed()
             return False
         return True
 
-    def _resolve(self, allocation: Allocation, board: Board, terms: Terms) -> Holder:
+    def _resolve(
+        self, allocation: Allocation, board: Board, prepared: Mapping[object, Holder], terms: Terms
+    ) -> Holder:
         ref = allocation.ref
         holdings = holdings_of(ref, allocation.claim, self._pool)
+        if known := prepared.get(Holder(ref.uid, ref.namespace, holdings).identity):
+            return known  # whatever has become of its card or the policy since
         for address in {holding.card for holding in holdings} - board.cards.keys():
             self._card(address)
             raise Refusal(Reason.UNAVAILABLE, f"card {address} has only just been read")

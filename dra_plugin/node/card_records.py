@@ -2,6 +2,7 @@
 take the first one's changes for the original state."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from dra_plugin.node.records import CardRecord, Store
@@ -29,6 +30,11 @@ class CardRecords:
         if record.boot_id != self._boot_id:
             return CardRecord(card.address, card.uuid, self._boot_id, record.baseline_partitioned)
         return record
+
+    def doubt_time_slice(self, card: Card) -> None:
+        """A reset or a driver reload loses it unnoticed, so it is set again."""
+        if (record := self.get(card)).time_slice:
+            self._records[card.address] = replace(record, time_slice=None)
 
     def put(self, record: CardRecord) -> None:
         self._store.save(record)

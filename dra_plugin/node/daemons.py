@@ -49,6 +49,13 @@ class Daemons:
             self._note(daemon)
             return daemon
 
+    def clear_for(self, record: ClaimRecord, deadline: Deadline) -> None:
+        """Before a first share: a daemon whose stop was missed still has its last tenant's /dev/shm."""
+        if name := daemon_name(record.holder):
+            with self._locks.hold([name], deadline):
+                if not self._users(name):
+                    self._supervisor.stop(name)
+
     def stop_if_unwanted(self, name: str, deadline: Deadline) -> None:
         with self._locks.hold([name], deadline):
             if self._users(name):
@@ -67,28 +74,33 @@ class Daemons:
         try:
             running = {daemon.name: daemon for daemon in self._supervisor.daemons()}
         except SupervisorDown:
+            self._known.clear()
             if any(record.holder.mps_set for record in self._ledger.records()):
                 raise
             return
         for name in self._known.keys() - running.keys():
             self._known.pop(name, None)
         for name, daemon in running.items():
-            if self._users(name):
-                with self._locks.hold([name], deadline):
-                    self._note(daemon)
-            else:
+            if not self._users(name):
                 self.stop_if_unwanted(name, deadline)
+            elif daemon != self._known.get(name):
+                with self._locks.hold([name], deadline):  # asked again: a prepare may have replaced it
+                    for current in self._supervisor.daemons():
+                        if current.name == name:
+                            self._note(current)
 
     def _users(self, name: str) -> list[ClaimRecord]:
         live = (r for r in self._ledger.records() if not r.leaving and r.boot_id == self._boot_id)
         return [record for record in live if daemon_name(record.holder) == name]
 
     def _note(self, daemon: Daemon) -> None:
-        before = self._known.get(daemon.name)
-        if before and daemon.restarts < before.restarts and daemon.run_id != before.run_id:
-            before = None  # made anew since, or an older listing
         self._known[daemon.name] = daemon
-        if daemon.restarts <= (before.restarts if before else 0):
+        behind = [
+            record
+            for record in self._users(daemon.name)
+            if self._ledger.daemon_run(record.uid) not in (None, "", daemon.run_id)
+        ]
+        if not (daemon.answering and behind):
             return
         metrics.MPS_RESTARTS.inc()
         log.warning("MPS daemon %s was restarted: %s", daemon.name, daemon.last_failure)
@@ -96,9 +108,9 @@ class Daemons:
             "The MPS daemon of this claim ended and was started again. CUDA processes that were connected "
             "to it have lost their GPU and must be restarted; the node's log has the cause"
         )
-        for record in self._users(daemon.name):
-            if self._ledger.is_complete(record.uid):
-                self._cluster.warn(record.ref, "MPSDaemonRestarted", message)
+        for record in behind:
+            self._cluster.warn(record.ref, "MPSDaemonRestarted", message)
+            self._ledger.note_daemon_run(record.uid, daemon.run_id)
 
 
 def _spec(name: str, record: ClaimRecord, cards: Mapping[str, tuple[Vendor, Card]]) -> DaemonSpec:
@@ -112,5 +124,5 @@ def _spec(name: str, record: ClaimRecord, cards: Mapping[str, tuple[Vendor, Card
     if any(holding.offered_strategy for holding in holdings):
         return DaemonSpec(name, tuple(devices))  # one share's ceilings must not bind the next
     # The daemon is this claim's alone, so it can hold the ceilings where no client can lift them.
-    threads = max(usage.thread_percent or 100 for usage in usages)
+    threads = record.holder.thread_percent
     return DaemonSpec(name, tuple(devices), threads, tuple(usage.memory_limit_mib for usage in usages))

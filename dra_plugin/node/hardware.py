@@ -73,6 +73,8 @@ class Hardware:
         self, slot: Slot, card: Card, mine: set[Placement], pinned: bool, deadline: Deadline
     ) -> Outcome:
         """Converge from the fresh reading `card`. Only trouble with `mine` is worth waiting for."""
+        if card.whole in mine:
+            self._records.doubt_time_slice(card)
         outcome = self._converge_once(slot, card, pinned)
         for pause in _PAUSES_S:
             passing = any(isinstance(outcome.failures.get(p), InUse | Interrupted) for p in mine)

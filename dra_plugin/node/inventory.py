@@ -97,7 +97,8 @@ class Inventory:
     def note(self, slot: Slot, card: Card) -> Card:
         """Take a new reading as the card's state, with what its record adds."""
         card = replace(card, mode_fixed=card.mode_fixed or self._records.get(card).mode_fixed)
-        if slot.problem or not slot.card:
+        if slot.problem or not slot.card or slot.card.driver_version != card.driver_version:
+            self._records.doubt_time_slice(card)
             log.info("Card %s is ready: %s, driver %s", card.address, card.product_name, card.driver_version)
         if slot.problem or card != slot.card:
             slot.card, slot.problem = card, None

@@ -20,7 +20,7 @@ class Ledger:
         records, self.unreadable = self._store.load()
         self._records = {record.uid: record for record in records}
         self._folder = folder
-        self._complete = {path.stem for path in folder.glob("*.complete")}
+        self._complete = {path.stem: path.read_text(errors="replace") for path in folder.glob("*.complete")}
         self._orphaned_since: dict[str, float] = {}
         for kind in KINDS:
             metrics.HOLDINGS.labels(kind).set_function(self._counter(kind))
@@ -39,11 +39,19 @@ class Ledger:
     def is_complete(self, uid: str) -> bool:
         return uid in self._complete
 
-    def mark_complete(self, uid: str) -> None:
-        """An empty file beside the record. It matters only within one boot, so it need not be durable."""
-        (self._folder / f"{uid}.complete").touch(0o600)
-        self._complete.add(uid)
+    def mark_complete(self, uid: str, daemon_run: str = "") -> None:
+        """A file beside the record. It matters only within one boot, so it need not be durable."""
+        self._write_mark(uid, daemon_run)
         self.note_orphan(uid, None)
+
+    def daemon_run(self, uid: str) -> str | None:
+        """Which run of its MPS daemon a complete claim last knew of."""
+        return self._complete.get(uid)
+
+    def note_daemon_run(self, uid: str, daemon_run: str) -> None:
+        with self._condition:  # the caller does not hold the claim's lock
+            if uid in self._complete:
+                self._write_mark(uid, daemon_run)
 
     def note_orphan(self, uid: str, moment: float | None) -> float | None:
         """Note that the claim was seen to be gone, or with None that it is not. Returns since when it is."""
@@ -65,7 +73,7 @@ class Ledger:
     def remember(self, record: ClaimRecord) -> None:
         """Change a record in memory alone, where losing the change in a crash does no harm."""
         with self._condition:
-            self._complete.discard(record.uid)
+            self._complete.pop(record.uid, None)
             self._records[record.uid] = record
             self._announce()
 
@@ -81,7 +89,6 @@ class Ledger:
         self._store.keep_copy(uid)
         if record:
             self.put(record)
-            self.mark_complete(uid)  # its pod may be running
         else:
             self.drop(uid)
         self.unreadable.remove(uid)
@@ -90,9 +97,14 @@ class Ledger:
         with self._condition:
             return self._condition.wait_for(lambda: self.revision != revision, timeout)
 
+    def _write_mark(self, uid: str, daemon_run: str) -> None:
+        (self._folder / f"{uid}.complete").write_text(daemon_run)
+        self._complete[uid] = daemon_run
+
     def _unmark(self, uid: str) -> None:
-        (self._folder / f"{uid}.complete").unlink(missing_ok=True)
-        self._complete.discard(uid)
+        with self._condition:
+            (self._folder / f"{uid}.complete").unlink(missing_ok=True)
+            self._complete.pop(uid, None)
 
     def _announce(self) -> None:
         self.revision += 1

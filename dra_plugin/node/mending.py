@@ -10,7 +10,6 @@ from dra_plugin.threads import Deadline
 from partition.cards import Card
 from partition.converge import is_provided
 from partition.errors import HardwareError
-from partition.mps.client import SupervisorDown
 from partition.vendor import Edits, Vendor
 
 _RETRY_S = 60.0  # on Ampere each attempt to change the mode is a reset
@@ -79,8 +78,6 @@ class SpecMender:
                 try:
                     # A partition that was carved again can have a new UUID, which its daemon must get.
                     parts.specs.write(record, cards, drivers, parts.daemons.ensure(record, cards, deadline))
-                except SupervisorDown:
-                    raise  # the daemon's folders stay where the spec has them
                 except HardwareError:
                     # Old numbers may come to open someone else's partition, and without its daemon
                     # a container would run with no limits.

@@ -111,6 +111,7 @@ def _prepare_new(
         if not holding.admin:
             parts.hardware.check_available(cards[holding.card], holding, pinned)
     drivers = _driver_edits(stakes)  # first, so that no card is changed for a claim that lacks them
+    parts.daemons.clear_for(record, deadline)
     parts.ledger.put(record)
     try:
         _provide(parts, record, stakes, drivers, pinned, deadline)
@@ -145,8 +146,9 @@ def _provide(
 
     done = in_parallel(provide, stakes)
     cards = {stake.card.address: (stake.slot.vendor, stake.card) for stake in done}
-    parts.specs.write(record, cards, drivers, parts.daemons.ensure(record, cards, deadline))
-    parts.ledger.mark_complete(record.uid)
+    daemon = parts.daemons.ensure(record, cards, deadline)
+    parts.specs.write(record, cards, drivers, daemon)
+    parts.ledger.mark_complete(record.uid, daemon.run_id if daemon else "")
 
 
 def _undo(parts: Parts, record: ClaimRecord, pinned: bool, deadline: Deadline) -> None:

@@ -2,9 +2,12 @@
 
 import contextlib
 import logging
+from dataclasses import replace
 
-from dra_plugin.model.claims import ClaimRef, holdings_of, name_in_pod
+from dra_plugin.model.claims import ClaimRef, Json, holdings_of, name_in_pod
+from dra_plugin.model.holdings import Holding
 from dra_plugin.model.refusal import Refusal
+from dra_plugin.model.terms import Policy
 from dra_plugin.model.usage import with_usage
 from dra_plugin.node.parts import Parts
 from dra_plugin.node.records import ClaimRecord
@@ -21,7 +24,6 @@ def rebuild_unreadable(parts: Parts, deadline: Deadline) -> None:
     terms = parts.cluster.terms(deadline)
     for slot in parts.inventory.slots():
         slot.tried.wait(deadline.left)
-    cards = parts.inventory.cards()
     for uid in uids:
         metadata = claims.get(uid, {}).get("metadata", {})
         ref = ClaimRef(metadata.get("namespace", ""), metadata.get("name", ""), uid)
@@ -32,10 +34,17 @@ def rebuild_unreadable(parts: Parts, deadline: Deadline) -> None:
             parts.ledger.replace_unreadable(uid, None)
         else:
             log.warning("The record of claim %s is rebuilt from the API server", ref)
-            with contextlib.suppress(Refusal, KeyError):  # without its card or settings it still holds
-                holdings = with_usage(claims[uid], holdings, cards, terms.policy)
-            alias = name_in_pod(claims[uid])
-            record = ClaimRecord(
-                uid, ref.namespace, ref.name, holdings, parts.hardware.boot_id, name_in_pod=alias
-            )
-            parts.ledger.replace_unreadable(uid, record)
+            _restore(parts, ref, claims[uid], holdings, terms.policy)
+
+
+def _restore(parts: Parts, ref: ClaimRef, claim: Json, holdings: tuple[Holding, ...], policy: Policy) -> None:
+    cards = parts.inventory.cards()
+    resolved = None
+    if all(holding.card in cards for holding in holdings):
+        with contextlib.suppress(Refusal):  # what was allowed when it was prepared still stands
+            resolved = with_usage(claim, holdings, cards, replace(policy, allow_burst=True))
+    record = ClaimRecord(ref.uid, ref.namespace, ref.name, resolved or holdings, parts.hardware.boot_id)
+    parts.ledger.replace_unreadable(ref.uid, replace(record, name_in_pod=name_in_pod(claim)))
+    # Without its limits it holds its devices, but gets no spec until it is prepared again.
+    if resolved:
+        parts.ledger.mark_complete(ref.uid)

@@ -26,7 +26,11 @@ class RequestFiles:
         mounts = {}
         claim = (record.name_in_pod or record.name)[:_MAX_CLAIM_IN_NAME]
         for index, request in enumerate(dict.fromkeys(h.parent_request for h in record.holdings)):
-            devices = [_describe(h, cards[h.card]) for h in record.holdings if h.parent_request == request]
+            devices = [
+                _describe(h, cards[h.card], record.holder.thread_percent)
+                for h in record.holdings
+                if h.parent_request == request
+            ]
             data = json.dumps({"granted": True, "reason": "", "devices": devices}, indent=2).encode() + b"\n"
             path = self._folder / f"{record.uid}.{index}.json"
             if not has_content(path, data):
@@ -44,7 +48,7 @@ class RequestFiles:
                 path.unlink(missing_ok=True)
 
 
-def _describe(holding: Holding, card: Card) -> Json:
+def _describe(holding: Holding, card: Card, thread_percent: int | None) -> Json:
     placement = placement_named(card, holding.device) or card.whole
     usage = holding.usage
     limit = usage and usage.memory_limit_mib
@@ -60,6 +64,6 @@ def _describe(holding: Holding, card: Card) -> Json:
         "memoryMiB": usage.memory_mib if usage else placement.memory_mib,
         "memoryLimitMiB": None if enforced is Enforcement.NONE else limit,
         "memoryEnforcement": enforced,
-        "activeThreadPercentage": usage and usage.thread_percent,
+        "activeThreadPercentage": thread_percent if holding.kind == "mps" else None,
         "timeSliceInterval": usage.time_slice if usage and holding.kind == "ts" else None,
     }

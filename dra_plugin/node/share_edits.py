@@ -1,15 +1,16 @@
 """What a container needs beyond the device when its holding is shared or limited."""
 
 from dataclasses import replace
+from pathlib import PurePosixPath
 
-from dra_plugin.model.holdings import Enforcement, Holding, enforcement
+from dra_plugin.model.holdings import Enforcement, Holding, Usage, enforcement
 from dra_plugin.model.names import Strategy
 from dra_plugin.node.records import ClaimRecord
 from partition.cards import Card, Placement
 from partition.mps.client import Daemon
 from partition.vendor import Edits, Mount
 
-_PIPE_DIR = "/tmp/nvidia-mps"  # CUDA's default, so the daemon is found even with the variable unset
+_PIPE_DIR = "/tmp/nvidia-mps"  # CUDA's default
 
 
 def share_edits(
@@ -21,10 +22,10 @@ def share_edits(
     limit_hook: tuple[str, ...],
 ) -> Edits:
     edits = _mps_edits(record, holding, daemon) if daemon and holding.strategy is Strategy.MPS else Edits()
-    limit = _memory_limit_mib(record, holding.placement_name)
+    usages = _usages(record, holding, holding.placement_name)
+    limit = min(_limit_mib(usages), placement.memory_mib)
     if limit and enforcement(card, placement, holding.strategy) is Enforcement.HARD:
-        reserved = sum(h.usage.memory_mib for h in record.holdings if h.device == holding.device and h.usage)
-        limit = min(limit, placement.memory_mib)
+        reserved = sum(usage.memory_mib for usage in usages)
         # As arguments: a pod can set any variable itself.
         hook = (*limit_hook, card.address, str(min(reserved, limit) << 20), str(limit << 20))
         edits = replace(edits, host_hooks=(hook,))
@@ -32,13 +33,11 @@ def share_edits(
 
 
 def _mps_edits(record: ClaimRecord, holding: Holding, daemon: Daemon) -> Edits:
-    env = [f"CUDA_MPS_PIPE_DIRECTORY={_PIPE_DIR}"]
-    # One value serves all of a process's devices.
-    same_request = (h for h in record.holdings if h.request == holding.request and h.usage)
-    if threads := [h.usage.thread_percent for h in same_request if h.usage and h.usage.thread_percent]:
-        env.append(f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={min(threads)}")
+    env = [f"CUDA_MPS_PIPE_DIRECTORY={PurePosixPath(_PIPE_DIR, daemon.pipe_subdir)}"]
+    if threads := record.holder.thread_percent:
+        env.append(f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={threads}")
     # By the daemon's ordinals: limits given by UUID have been seen to be ignored.
-    limits = enumerate(_memory_limit_mib(record, placement) for placement in record.holder.mps_set)
+    limits = enumerate(_limit_mib(_usages(record, holding, name)) for name in record.holder.mps_set)
     if memory := [f"{ordinal}={limit}M" for ordinal, limit in limits if limit]:
         env.append(f"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT={','.join(memory)}")
     mounts = (
@@ -48,7 +47,16 @@ def _mps_edits(record: ClaimRecord, holding: Holding, daemon: Daemon) -> Edits:
     return Edits(env=tuple(env), mounts=mounts)
 
 
-def _memory_limit_mib(record: ClaimRecord, placement_name: str) -> int:
-    """Two shares of one placement in a claim add up. 0 for no limit."""
-    usages = (h.usage for h in record.holdings if h.placement_name == placement_name and h.usage)
+def _usages(record: ClaimRecord, holding: Holding, placement_name: str) -> list[Usage]:
+    """The shares of a placement that a container with this holding has: those of its own request add up.
+
+    Another request may be another container's, so of those only the smallest counts.
+    """
+    there = [(h.request, h.usage) for h in record.holdings if h.placement_name == placement_name and h.usage]
+    own = [usage for request, usage in there if request == holding.request]
+    return own or sorted((usage for _, usage in there), key=lambda usage: _limit_mib([usage]))[:1]
+
+
+def _limit_mib(usages: list[Usage]) -> int:
+    """0 for no limit."""
     return sum(usage.memory_limit_mib or 0 for usage in usages)

@@ -61,12 +61,13 @@ class DaemonSpec:
 @dataclass(frozen=True)
 class Daemon:
     name: str
-    pipe_dir: str  # host path; a client mounts it and names it in CUDA_MPS_PIPE_DIRECTORY
+    pipe_dir: str  # host path; a client mounts it
     shm_dir: str  # host path; a client mounts it at /dev/shm
     run_id: str  # new at every start of the daemon's process
     restarts: int  # since this name was created
     last_failure: str  # why it last had to be started again; empty if never
     answering: bool
+    pipe_subdir: str = ""  # below the mount, the folder to name in CUDA_MPS_PIPE_DIRECTORY
 
 
 class Supervisor:

@@ -25,6 +25,8 @@ _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
 class Control(ABC):
+    pipe_subdir = ""
+
     def __init__(self, spec: DaemonSpec, driver: Driver, folders: Folders, pipe: Path, timeout_s: float):
         self.spec = spec
         self.driver = driver
@@ -55,7 +57,7 @@ class Control(ABC):
     def quit(self) -> None: ...
 
     def _run(self, arguments: Sequence[str] = (), line: str = "") -> str:
-        if not self.folders.has_socket():
+        if not self.folders.has_socket(self.pipe_subdir):
             raise HardwareError("its control socket is missing")
         end = time.monotonic() + self._timeout_s
         pipe = subprocess.PIPE
@@ -112,6 +114,8 @@ class _Protocol2(Control):
 
 class _Protocol3(Control):
     """Defaults belong to a named server, and its folder is all that clients see of the daemon."""
+
+    pipe_subdir = "default"  # the namespace that every server has
 
     def __init__(self, spec: DaemonSpec, driver: Driver, folders: Folders, timeout_s: float) -> None:
         pipe = folders.own / "p"

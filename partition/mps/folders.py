@@ -57,9 +57,9 @@ class Folders:
                         shutil.rmtree(folder / name)  # follows no link, even one swapped in meanwhile
         self.pipe.chmod(0o1777)
 
-    def has_socket(self) -> bool:
+    def has_socket(self, subdir: str) -> bool:
         try:
-            return stat.S_ISSOCK(os.lstat(self.pipe / "control").st_mode)
+            return stat.S_ISSOCK(os.lstat(self.pipe / subdir / "control").st_mode)
         except OSError:
             return False
 

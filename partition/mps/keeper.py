@@ -236,7 +236,7 @@ class Keeper:
         records.save(self._folders.record, self.record)
 
     def _describe(self) -> Daemon:
-        record, folders = self.record, self._folders
+        record, folders, run = self.record, self._folders, self._run
         return Daemon(
             self.name,
             str(folders.pipe),
@@ -244,5 +244,6 @@ class Keeper:
             record.run_id,
             record.restarts,
             record.last_failure,
-            answering=self._run is not None and not self._misses,
+            answering=run is not None and not self._misses,
+            pipe_subdir=run.control.pipe_subdir if run else "",
         )

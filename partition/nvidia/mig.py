@@ -1,5 +1,6 @@
 """MIG through pynvml. Runs in the worker. Handles die when the mode changes, so none is kept."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_uint
 from dataclasses import dataclass
@@ -74,11 +75,21 @@ def gpu_instances(device: Any, profiles: Sequence[Profile]) -> Iterator[GpuInsta
             yield GpuInstance(handle, info.id, profile, info.placement.start)
 
 
-def spanning_compute_instance(instance: GpuInstance) -> Any:
-    """NVML's description of the compute instance that has all of the partition, or None."""
+def spanning_compute_id(instance: GpuInstance) -> int | None:
+    """The id of the compute instance that has all of the partition, or None."""
     for shape in _spanning_shapes(instance):
         for handle in _compute_instances(instance, shape):
-            return pynvml.nvmlComputeInstanceGetInfo(handle)
+            return int(pynvml.nvmlComputeInstanceGetInfo(handle).id)
+    return None
+
+
+def device_uuid(device: Any, instance: GpuInstance) -> str | None:
+    """By walking the MIG devices: the handle in a compute instance's description is the parent card's."""
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(device)):
+        with contextlib.suppress(pynvml.NVMLError_NotFound):
+            part = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(device, index)
+            if pynvml.nvmlDeviceGetGpuInstanceId(part) == instance.id:
+                return str(pynvml.nvmlDeviceGetUUID(part))
     return None
 
 

@@ -74,7 +74,7 @@ def create(target: Target, placement: Placement) -> Card:
         profile, instance = _find_idle(target, device, placement)
         if instance is None:
             instance = mig.create_gpu_instance(device, profile, placement.start)
-        if mig.spanning_compute_instance(instance) is None:
+        if mig.spanning_compute_id(instance) is None:
             mig.destroy_compute_instances(instance)
             mig.create_spanning_compute_instance(instance)
         return _read(target, device)
@@ -98,10 +98,10 @@ def set_compute_mode(target: Target, mode: int) -> Card:
 def partition_uuid(target: Target, placement: Placement) -> str:
     with _device(target, f"reading the UUID of {placement} on") as device:
         _, instance = _find(target, device, placement)
-        compute = instance and mig.spanning_compute_instance(instance)
-        if not compute:
+        uuid = instance and mig.device_uuid(device, instance)
+        if not uuid:
             raise HardwareError(f"{placement} does not exist on card {target.pci.address}")
-        return str(pynvml.nvmlDeviceGetUUID(compute.device))
+        return uuid
 
 
 def limit_memory(target: Target, cgroup: str, soft: int, hard: int) -> None:
@@ -187,7 +187,7 @@ def _read(target: Target, device: Any) -> Card:
         Instance(
             placement=by_position[found.profile.name, found.start],
             id=found.id,
-            compute_id=getattr(mig.spanning_compute_instance(found), "id", None),
+            compute_id=mig.spanning_compute_id(found),
             pids=processes.pop(found.id, ()),
         )
         for found in (mig.gpu_instances(device, profiles) if current else ())

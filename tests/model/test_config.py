@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -42,7 +43,12 @@ def claim_with(results, *configs):
         (mps(defaultActiveThreadPercentage=0), "Percentage: 0 is not a whole number from 1 to 100"),
         (mps(defaultActiveThreadPercentage=True), "Percentage: true is not a whole number"),
         (mps(defaultPinnedDeviceMemoryLimit="1GB"), 'Limit: "1GB" is not a quantity'),
-        (mps(defaultPerDevicePinnedMemoryLimit={"first": "1Gi"}), "neither a device's UUID nor its index"),
+        (mps(defaultPerDevicePinnedMemoryLimit={"first": "1Gi"}), "neither a card's UUID nor"),
+        (
+            mps(defaultPerDevicePinnedMemoryLimit={f"MIG-{'0' * 36}": "1Gi"}),
+            "a device's index in the request",
+        ),
+        (parameters("GpuConfig", sharing=json.loads("[" * 60 + "]" * 60)), "nested more than 8 deep"),
         (parameters("GpuConfig", memoryLimit="120%"), "parameters.memoryLimit"),
         (parameters("GpuConfig", sharing={"strategy": "TimeSlicing", "mpsConfig": {}}), "keep one"),
         (

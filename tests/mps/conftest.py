@@ -48,7 +48,7 @@ def connect(sim):
         def start(daemon):
             program = sim.root / "usr/bin/cuda-client"
             command = [sys.executable, "-S", "-c", AS_TENANT, daemon.shm_dir, program, "--hold"]
-            environment = os.environ | {"CUDA_MPS_PIPE_DIRECTORY": daemon.pipe_dir}
+            environment = os.environ | {"CUDA_MPS_PIPE_DIRECTORY": f"{daemon.pipe_dir}/{daemon.pipe_subdir}"}
             client = stack.enter_context(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE))
             stack.callback(client.kill)
             limits = json.loads(client.stdout.readline())

@@ -59,7 +59,7 @@ def test_a_daemon_that_hangs_is_replaced(make_fleet, uuids):
 def test_a_daemon_whose_socket_is_gone_is_replaced_but_not_at_the_first_miss(make_fleet, uuids):
     fleet, spec = make_fleet(), DaemonSpec("a", uuids)
     daemon = fleet.ensure(spec)
-    Path(daemon.pipe_dir, "control").unlink()
+    Path(daemon.pipe_dir, daemon.pipe_subdir, "control").unlink()
     with pytest.raises(HardwareError, match="control socket is missing"):
         fleet.ensure(spec)
     assert not fleet.daemons()[0].answering

@@ -64,6 +64,45 @@ def test_a_claim_on_two_cards_has_one_daemon_with_a_limit_for_each(node, sim):
         node.hold("b", share(MPS, 10))
 
 
+def test_no_request_of_a_claim_rises_to_anothers_ceiling(simulate, start_node):
+    node = start_node(simulate("H100-80GB:2", driver="615.10.01"))
+    results = [
+        share(MPS, 1, "1Gi", "r0"),
+        share(MPS, 40, "2Gi", "r1"),
+        share(f"{node.card(1)}-mps", 100, "3Gi", "r2"),
+    ]
+    ref = node.hold("a", *results)
+    assert [limits(node, ref, n) for n in range(3)] == [
+        ("1", "0=1024M,1=3072M"),
+        ("1", "0=2048M,1=3072M"),
+        ("1", "0=1024M,1=3072M"),
+    ]
+    assert host_hooks(node, ref)[0][-2:] == [str(GIB), str(GIB)]
+
+
+def test_the_time_slice_is_set_again_after_a_driver_reload(node, sim):
+    node.hold("a", share(SLICED, 30), configs=interval("Long"))
+    sim.load_driver("595.45.04")
+    node.keep_house()
+    assert sim.details(PCI)["timeSlice"] == "Long"
+    sim.set_time_slice(PCI, "Default")
+    node.hold("b", share(SLICED, 30), configs=interval("Long"))
+    assert sim.details(PCI)["timeSlice"] == "Long"
+
+
+def test_a_share_whose_record_was_rebuilt_without_its_card_never_runs_without_limits(node, sim):
+    ref = node.hold("a", share(MPS, 25))
+    node.stop()
+    (node.settings.state_dir / "claims/uid-a.json").write_text("")
+    sim.unload_driver()
+    node.start()
+    sim.load_driver("580.65.06")
+    node.restart()
+    assert node.specs() == {}
+    node.prepare(ref)
+    assert limits(node, ref)[0] == "25"
+
+
 def test_sharing_configured_on_an_exclusive_offer_binds_its_own_daemon(node):
     configs = mps_config(
         "MigDeviceConfig", defaultActiveThreadPercentage=30, defaultPinnedDeviceMemoryLimit="1Gi"

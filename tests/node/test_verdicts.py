@@ -55,6 +55,16 @@ def test_the_first_namespace_keeps_a_placement_also_across_a_restart(node):
     ]
 
 
+def test_a_restart_before_the_driver_is_back_takes_no_ready_away(node, sim):
+    running, _ = (node.allocate(name, share(MPS, 25)) for name in "ab")
+    node.settle()
+    node.prepare(running)
+    sim.unload_driver()
+    node.restart()
+    node.settle()
+    assert (node.verdict("a"), node.verdict("b"), node.claims.events) == ("Ready", "Ready", [])
+
+
 def test_an_operator_can_let_namespaces_share(sim, start_node):
     node = start_node(sim, allow_cross_namespace=True)
     refs = [node.allocate(name, share(MPS, 25), namespace=name) for name in "ab"]

@@ -16,7 +16,8 @@ def test_an_instance_lives_with_its_capability_files_and_its_handle_dies(
     info = nvml.GpuInstanceGetInfo(gi)
     assert (info["id"], info["profileId"], info["placement"]) == (1, 9, {"start": 0, "size": 4})
     assert nvml.computes(gi, 2) == [ci]
-    assert nvml.DeviceGetUUID(nvml.ComputeInstanceGetInfo(ci)["device"]).startswith("MIG-")
+    assert nvml.DeviceGetUUID(nvml.ComputeInstanceGetInfo(ci)["device"]).startswith("GPU-")
+    assert nvml.DeviceGetUUID(nvml.DeviceGetMigDeviceHandleByIndex(nvml.card(), 0)).startswith("MIG-")
     files = sim.root / "proc/driver/nvidia/capabilities/gpu0/mig/gi1"
     assert (files / "access").read_text().startswith("DeviceFileMinor: 12\n")
     assert (files / "ci0/access").read_text().startswith("DeviceFileMinor: 13\n")

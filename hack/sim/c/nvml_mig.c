@@ -223,7 +223,7 @@ API int nvmlComputeInstanceGetInfo_v2(handle ci, struct ci_info *info) {
     BEGIN(ci, COMPUTE_INSTANCE, PRIVILEGED_READ);
     REQUIRE(info, INVALID_ARGUMENT);
     *info = (struct ci_info){
-        .device = handle_of(&call, MIG_DEVICE, call.ci->serial),
+        .device = handle_of(&call, CARD, 0), /* the parent, as nvml.h has it */
         .gi = handle_of(&call, GPU_INSTANCE, call.gi->serial),
         .id = call.ci - call.gi->computes,
         .profile_id = call.ci->profile_id,
