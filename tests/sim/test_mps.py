@@ -97,6 +97,7 @@ def test_a_server_holds_its_instance_until_the_daemon_dies(
     sim.make_instance(FIRST, "3g.40gb", 4)
     instance = sim.details(FIRST)["instances"][0]
     nvml = connect(sim)
+    ci = nvml.GpuInstanceGetComputeInstanceById(nvml.DeviceGetGpuInstanceById(nvml.card(), instance["id"]), 0)
     device = nvml.DeviceGetMigDeviceHandleByIndex(nvml.card(), 0)
     assert nvml.DeviceGetUUID(device) == instance["uuid"]
     mps = make_mps(sim, instance["uuid"])
