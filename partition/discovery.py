@@ -8,7 +8,7 @@ from pathlib import Path
 import pyudev
 
 from partition.cards import PciDevice
-from partition.host import Host, read_text
+from partition.host import Host, link_name, read_text
 from partition.vendor import DeviceNode
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,9 @@ class Bus:
         self._other &= addresses
         found = (self._read(address) for address in sorted(addresses - self._other))
         return [device for device in found if device]
+
+    def driver(self, address: str) -> str | None:
+        return link_name(self._devices / address / "driver")
 
     def watch(self, changed: Callable[[], None]) -> None:
         """Call `changed` when the kernel adds, removes, binds or unbinds a PCI function."""
@@ -60,7 +63,7 @@ class Bus:
             address=address,
             vendor_id=int(vendor, 16),
             device_id=int(device, 16),
-            driver=os.path.basename(_link(folder / "driver")) or None,
+            driver=self.driver(address),
             pcie_root=top if top.startswith("pci") else None,
             numa_node=numa_node if numa_node >= 0 else None,
         )

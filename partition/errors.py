@@ -21,12 +21,20 @@ class ModeFixed(HardwareError):
     """Partitioning cannot be switched on or off without a reset that this platform does not allow."""
 
 
+class Unfit(HardwareError):
+    """The node or the card does not meet a requirement of passthrough."""
+
+
 class Unreachable(HardwareError):
     """The card or its driver does not answer."""
 
 
 class NoDriver(Unreachable):
     """No working driver is bound to the card."""
+
+
+class Lost(Unreachable):
+    """The driver has lost the card, or wants it reset."""
 
 
 class Hung(Unreachable):

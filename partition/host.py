@@ -1,6 +1,7 @@
 """Where the host's files are. The plugin may see them under a prefix; runtimes need the host's own paths."""
 
 import os
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 _MAX_LINKS = 40
 # Arm has no hypervisor CPU flag, so the firmware's strings are all there is.
 _VM_MARKS = ("qemu", "kvm", "vmware", "xen", "virtual machine", "virtualbox", "openstack", "compute engine")
+_RUN_IN_ROOT = "import os, sys; os.chroot(sys.argv[1]); os.chdir('/'); os.execv(sys.argv[2], sys.argv[2:])"
 
 
 def read_text(path: Path) -> str | None:
@@ -16,6 +18,21 @@ def read_text(path: Path) -> str | None:
         return path.read_text(errors="replace").strip()
     except OSError:
         return None
+
+
+def link_name(path: Path) -> str | None:
+    """The last part of a link's target, or None if there is no link."""
+    try:
+        return os.path.basename(os.readlink(path))
+    except OSError:
+        return None
+
+
+def in_root(root: Path, *command: str) -> list[str]:
+    """The command line that runs `command` with `root` as its /."""
+    if root == Path("/"):
+        return list(command)
+    return [sys.executable, "-I", "-S", "-c", _RUN_IN_ROOT, str(root), *command]
 
 
 def resolve_within(root: Path, path: str) -> str:

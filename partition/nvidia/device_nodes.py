@@ -6,16 +6,14 @@ runtime makes a container's nodes from type and number, so they are never looked
 
 import re
 import subprocess
-import sys
 
 from partition.cards import Card, Instance
 from partition.errors import HardwareError, NoDriver
-from partition.host import Host, read_text
+from partition.host import Host, in_root, read_text
 from partition.nvidia.driver_files import DriverFiles
 from partition.vendor import DeviceNode
 
 _MODPROBE_DEADLINE_S = 15
-_RUN_IN_ROOT = "import os, sys; os.chroot(sys.argv[1]); os.chdir('/'); os.execv(sys.argv[2], sys.argv[2:])"
 
 
 def control_nodes(host: Host, files: DriverFiles) -> list[DeviceNode]:
@@ -73,7 +71,7 @@ def _load_uvm(files: DriverFiles) -> str:
     program = files.program("nvidia-modprobe")
     if program is None:
         return "the driver has no nvidia-modprobe"
-    command = [sys.executable, "-I", "-S", "-c", _RUN_IN_ROOT, str(files.root), program, "-u", "-c=0"]
+    command = in_root(files.root, program, "-u", "-c=0")
     try:
         done = subprocess.run(command, capture_output=True, timeout=_MODPROBE_DEADLINE_S, check=False)
     except subprocess.TimeoutExpired:

@@ -1,0 +1,1 @@
+"""Moves a card between its own driver and vfio-pci."""

@@ -1,0 +1,69 @@
+"""The steps of a rebind that can block in the kernel for ever. They run in a throwaway worker."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator, Set
+
+from partition.errors import HardwareError
+
+
+def start() -> None:
+    """Returns once the worker runs."""
+
+
+def write(path: str, text: str) -> None:
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)
+        try:
+            os.write(descriptor, f"{text}\n".encode())
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise HardwareError(f"writing {text!r} to {path} failed: {error.strerror}") from None
+
+
+def holders(proc: str, devices: Set[int], addresses: Set[str]) -> tuple[int, ...]:
+    """The processes that have one of these character devices, or these functions through VFIO, open.
+
+    Numbers are compared, not files: a container has device nodes of its own.
+    """
+    pids = (int(name) for name in _list(proc) if name.isdigit())
+    return tuple(sorted(pid for pid in pids if _holds(f"{proc}/{pid}", devices, addresses)))
+
+
+def _holds(process: str, devices: Set[int], addresses: Set[str]) -> bool:
+    for number in _list(f"{process}/fd"):
+        with contextlib.suppress(OSError):  # closed since
+            target = os.readlink(f"{process}/fd/{number}")
+            if target == "anon_inode:[vfio-device]":
+                with open(f"{process}/fdinfo/{number}") as facts:
+                    if not addresses.isdisjoint(line.strip().rpartition("/")[2] for line in facts):
+                        return True
+            elif "/" in target and _is_device(f"{process}/fd/{number}", devices):
+                return True
+    # A mapping keeps a device open after its descriptor is closed.
+    return any(_is_device(path, devices) for path in _mapped_devices(process))
+
+
+def _mapped_devices(process: str) -> Iterator[str]:
+    with contextlib.suppress(OSError), open(f"{process}/maps", errors="replace") as maps:
+        for line in maps:
+            if "/dev/" in line:
+                start, end = (int(bound, 16) for bound in line.partition(" ")[0].split("-"))
+                yield f"{process}/map_files/{start:x}-{end:x}"
+
+
+def _is_device(path: str, devices: Set[int]) -> bool:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return False
+    return stat.S_ISCHR(found.st_mode) and found.st_rdev in devices
+
+
+def _list(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return []
