@@ -1,11 +1,14 @@
 """The steps of a rebind that can block in the kernel for ever. They run in a throwaway worker."""
 
 import contextlib
+import errno
 import os
 import stat
 from collections.abc import Iterator, Set
 
 from partition.errors import HardwareError
+
+_VFIO_DEVICE = "anon_inode:[vfio-device]"
 
 
 def start() -> None:
@@ -32,11 +35,39 @@ def holders(proc: str, devices: Set[int], addresses: Set[str]) -> tuple[int, ...
     return tuple(sorted(pid for pid in pids if _holds(f"{proc}/{pid}", devices, addresses)))
 
 
+def suspects(proc: str, group_node: str) -> tuple[int, ...]:
+    """If the group is in use: the processes that have any VFIO device, of whichever group.
+
+    A device stays open after its group's descriptor is closed. A mapping of it does not say which
+    device it is, and a descriptor does only on recent kernels. But the group cannot be opened meanwhile.
+    """
+    pids = [int(name) for name in _list(proc) if name.isdigit() and _has_vfio_device(f"{proc}/{name}")]
+    return tuple(sorted(pids)) if pids and _is_taken(group_node) else ()
+
+
+def _has_vfio_device(process: str) -> bool:
+    for number in _list(f"{process}/fd"):
+        with contextlib.suppress(OSError):  # closed since
+            if os.readlink(f"{process}/fd/{number}") == _VFIO_DEVICE:
+                return True
+    with contextlib.suppress(OSError), open(f"{process}/maps", errors="replace") as maps:
+        return any(line.endswith(f" {_VFIO_DEVICE}\n") for line in maps)
+    return False
+
+
+def _is_taken(group_node: str) -> bool:
+    try:
+        os.close(os.open(group_node, os.O_RDONLY))
+    except OSError as error:
+        return error.errno == errno.EBUSY
+    return False
+
+
 def _holds(process: str, devices: Set[int], addresses: Set[str]) -> bool:
     for number in _list(f"{process}/fd"):
         with contextlib.suppress(OSError):  # closed since
             target = os.readlink(f"{process}/fd/{number}")
-            if target == "anon_inode:[vfio-device]":
+            if target == _VFIO_DEVICE:
                 with open(f"{process}/fdinfo/{number}") as facts:
                     if not addresses.isdisjoint(line.strip().rpartition("/")[2] for line in facts):
                         return True

@@ -157,6 +157,11 @@ class Passthrough:
         """Unbinding a device that is open does not fail: it waits, and cannot be interrupted."""
         if pids := self._holders(worker, moving, nodes):
             raise held_open(address, pids)
+        if (group := functions.group_node(self._host, address)) and (
+            pids := worker.call("suspects", str(self._host.proc), str(self._host.local(group.path)))
+        ):
+            # Of several, some may be the virtual machines of other cards.
+            raise held_open(address, pids if len(pids) == 1 else ())
 
     def _override(self, worker: Worker, function: str, driver: str) -> None:
         worker.call("write", str(functions.folder(self._host, function) / "driver_override"), driver)
