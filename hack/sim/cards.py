@@ -4,7 +4,7 @@ import uuid
 from ctypes import byref, c_uint32, create_string_buffer
 from typing import Any
 
-from hack.sim import mps, sysfs
+from hack.sim import health, mps, processes, sysfs
 from hack.sim.errors import SimError
 from hack.sim.models import MAX_CARDS, Model
 from hack.sim.state import NO_ID, Card, Instance, Process, Profile, State, core
@@ -136,17 +136,13 @@ def end_processes(card: Card) -> list[int]:
     return pids
 
 
-def raise_xid(card: Card, xid: int) -> None:
-    card.xids[card.xid_count % len(card.xids)] = xid
-    card.xid_count += 1
-
-
 def reset(state: State, card: Card) -> None:
     mps.kill(state, card.slot)
     state.clear_memory_limits(card.slot)
     for gi in card.instances:
         gi.serial = 0
-    card.lost = card.compute_mode = card.time_slice = 0
+    health.reset(card)
+    card.compute_mode = card.time_slice = 0
     card.mig = card.mig_pending
 
 
@@ -155,7 +151,8 @@ def unbind(state: State, card: Card) -> None:
     if card.architecture != _ARCHITECTURES["Ampere"]:
         card.mig_pending = 0
     reset(state, card)
-    card.bound = card.monitored = 0
+    card.bound = card.monitored = card.legacy_persistence = 0
+    card.persistenced = processes.UNAWARE
 
 
 def summary(state: State, card: Card) -> dict[str, Any]:
@@ -192,6 +189,7 @@ def details(state: State, card: Card) -> dict[str, Any]:
         "migPending": bool(card.mig_pending),
         "computeMode": _name_of(card.compute_mode, COMPUTE_MODES),
         "timeSlice": _name_of(card.time_slice, TIME_SLICES),
+        "persistence": bool(card.legacy_persistence) or card.persistenced == processes.HOLDS,
         "memoryLimits": state.memory_limits(card.slot),
         "mpsClients": mps.count(state, card.slot, mps.CLIENT),
         "instances": [

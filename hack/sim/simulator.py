@@ -4,13 +4,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
-from hack.sim import cards, driver_files, files, kernel, mps, rules, sysfs
+from hack.sim import cards, driver_files, files, health, kernel, mps, processes, rules, sysfs
 from hack.sim.errors import SimError
 from hack.sim.models import parse_gpus
 from hack.sim.state import NO_ID, Card, Host, State
-
-_FIRST_PID = 5_000_000  # above the kernel's limit, so that no real process is ever mistaken for one
-_XID_FELL_OFF_THE_BUS = 79
 
 
 class Simulator:
@@ -46,6 +43,9 @@ class Simulator:
         if driver is not None:
             driver_files.install(root, driver)
             simulator._load_module(driver)
+        for pci in simulator.addresses:
+            with simulator._change(pci) as card:
+                health.age(card)
         return simulator
 
     # Looking
@@ -84,18 +84,41 @@ class Simulator:
                 cards.reset(self._state, card)
             if kind == "lost":
                 card.lost = 1
-                cards.raise_xid(card, _XID_FELL_OFF_THE_BUS)
+                health.raise_xid(card, health.XID_FELL_OFF_THE_BUS)
             if xid is not None:
-                cards.raise_xid(card, xid)
+                health.raise_xid(card, xid)
+
+    def raise_xid(self, pci: str, xid: int, start: int | None = None) -> None:
+        """With `start`, the event names that instance and asks for no recovery of the card."""
+        if not 0 <= xid <= NO_ID:
+            raise SimError(f"{xid} is no Xid")
+        with self._change(pci) as card:
+            health.raise_xid(card, xid, NO_ID if start is None else cards.instance_at(card, start).id)
+
+    def raise_ecc(self, pci: str) -> None:
+        """A double-bit error: its event and its count, but no Xid."""
+        with self._change(pci) as card:
+            health.raise_ecc(card)
+
+    def set_persistence(self, pci: str, on: bool, daemon: bool = False) -> None:
+        """On by the legacy flag or, with `daemon`, through nvidia-persistenced. Off ends both."""
+        if daemon:
+            processes.start_persistenced(self.root, self._state)
+        with self._change(pci) as card:
+            if not card.bound:
+                raise SimError(f"{pci} is not on the nvidia driver")
+            card.legacy_persistence = on and not daemon
+            if daemon or card.persistenced:
+                card.persistenced = processes.HOLDS if on and daemon else processes.KNOWS
 
     def start_process(self, pci: str, start: int | None = None, name: str = "trainer") -> int:
         """Puts a foreign process on the instance at `start`, or on the card, and returns its pid."""
-        pid = _FIRST_PID + self._state.next_number()
+        pid = processes.new_pid(self._state)
         with self._change(pci) as card:
             if not card.bound:
                 raise SimError(f"{pci} has no driver, so nothing can run on it")
             cards.add_process(card, pid, start)
-            files.write(self.root / f"proc/{pid}/comm", f"{name[:15]}\n")
+            processes.show_on_card(self.root, pid, name, card)
         return pid
 
     def set_mig(self, pci: str, enabled: bool) -> None:
@@ -232,6 +255,7 @@ class Simulator:
             for pci in self.addresses:
                 with self._change(pci) as card:
                     card.bound = 1
+                    health.reset(card)
                 records.append(card)
             sysfs.bind(self.root / "sys", host, records)
             kernel.create_nodes(self.root, host, records)
@@ -239,6 +263,7 @@ class Simulator:
     def _unload_module(self) -> None:
         with self._state.change_host() as host:
             host.driver = b""
+        processes.stop_persistenced(self.root, self._state)
         for pci in self.addresses:
             with self._change(pci) as card:
                 self._end_processes(card)
@@ -249,7 +274,7 @@ class Simulator:
         kernel.write_devices(self.root, host, uvm=False)
 
     def _end_processes(self, card: Card) -> None:
-        files.remove(*(self.root / f"proc/{pid}" for pid in cards.end_processes(card)))
+        processes.hide(self.root, *cards.end_processes(card))
 
     def _slot(self, pci: str) -> int:
         if pci.lower() not in self.addresses:

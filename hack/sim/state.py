@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import Structure, byref, c_char, c_uint16, c_uint32
+from ctypes import Structure, byref, c_char, c_int64, c_uint16, c_uint32
 from pathlib import Path
 
 from hack.sim import build, files
@@ -55,6 +55,10 @@ class Process(Structure):
     _fields_ = _numbers("pid gi ci")
 
 
+class Event(Structure):
+    _fields_ = _numbers("type xid gi")
+
+
 class Card(Structure):
     _fields_ = (
         ("pci", c_char * 16),
@@ -63,8 +67,11 @@ class Card(Structure):
         *_numbers("slot device_id memory_mib architecture cc_major cc_minor has_encoder units"),
         *_numbers("bound minor spare_minor lost mig mig_pending refuses_reset monitored hides_profiles"),
         *_numbers("compute_mode time_slice rejects_time_slice"),
-        *_numbers("last_serial unpublished xid_count"),
-        ("xids", c_uint32 * 32),
+        *_numbers("last_serial unpublished legacy_persistence persistenced"),
+        *_numbers("recovery_action ecc_volatile ecc_aggregate"),
+        ("up_since", c_int64),
+        *_numbers("first_event event_count"),
+        ("events", Event * 32),
         ("profile_count", c_uint32),
         ("profiles", Profile * 16),
         ("instances", Instance * 8),

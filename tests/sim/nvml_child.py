@@ -49,9 +49,14 @@ def get_limits(device: Any, cgroup: str) -> list[int]:
     return [limits.softLimit, limits.hardLimit]
 
 
+def fields(device: Any, ids: list[int]) -> list[list[int]]:
+    return [[each.nvmlReturn, each.value.uiVal] for each in pynvml.nvmlDeviceGetFieldValues(device, ids)]
+
+
 CALLS: dict[str, Callable[..., Any]] = {
     "create_instance": create_instance,
     "churn_in_threads": churn_in_threads,
+    "fields": fields,
     "set_limits": set_limits,
     "get_limits": get_limits,
     "placements": listing(

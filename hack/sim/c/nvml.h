@@ -79,6 +79,15 @@ struct event {
     uint64_t type, data;
     uint32_t gi, ci;
 };
+struct field_value {
+    uint32_t id, scope;
+    int64_t timestamp, latency;
+    uint32_t type, result;
+    union {
+        uint32_t number;
+        uint64_t wide;
+    } value;
+};
 
 /* What nvidia-smi calls. */
 API int nvmlInitWithFlags(uint32_t flags);
@@ -97,6 +106,7 @@ API int nvmlDeviceGetMemoryInfo(handle device, struct memory_info *info);
 API int nvmlDeviceSetComputeMode(handle device, uint32_t mode);
 API int nvmlInternalGetTimeSlice(handle device, uint32_t *length);
 API int nvmlInternalSetTimeSlice(handle device, uint32_t length);
+API int nvmlInternalSetPersistenceMode(handle device, uint32_t mode);
 API int nvmlDeviceGetMigMode(handle device, uint32_t *current, uint32_t *pending);
 API int nvmlDeviceSetMigMode(handle device, uint32_t mode, int *status);
 API int nvmlDeviceGetMigDeviceHandleByIndex(handle device, uint32_t index, handle *mig_device);

@@ -1,4 +1,4 @@
-/* NVML: event sets. A card keeps its latest Xids in a ring, and each set remembers how far it has read. */
+/* NVML: event sets. A card keeps its latest events in a ring, and each set remembers how far it has read. */
 #include <pthread.h>
 #include <stdlib.h>
 #include <time.h>
@@ -6,12 +6,14 @@
 
 #include "call.h"
 
-enum { EVENT_XID = 0x8, SUPPORTED_EVENTS = 0x1 | 0x2 | EVENT_XID, POLL_MICROSECONDS = 5000 };
+enum { EVENT_DOUBLE_BIT = 0x2, EVENT_XID = 0x8, SUPPORTED_EVENTS = 0x1 | EVENT_DOUBLE_BIT | EVENT_XID };
+enum { POLL_MICROSECONDS = 5000 };
 
 struct event_set {
     pthread_mutex_t mutex;
     uint64_t types[MAX_CARDS];
     uint32_t seen[MAX_CARDS];
+    uint32_t first_xid[MAX_CARDS], first_ecc[MAX_CARDS]; /* earlier ones came before registration */
 };
 
 API int nvmlEventSetCreate(struct event_set **set) {
@@ -42,10 +44,25 @@ API int nvmlDeviceRegisterEvents(handle device, uint64_t types, struct event_set
     REQUIRE(!(types & ~(uint64_t)SUPPORTED_EVENTS), NOT_SUPPORTED);
     uint32_t slot = call.card.slot;
     pthread_mutex_lock(&set->mutex);
-    if (!(set->types[slot] & EVENT_XID)) set->seen[slot] = call.card.xid_count;
+    if (!(set->types[slot] & EVENT_XID)) set->first_xid[slot] = call.card.event_count;
+    if (!(set->types[slot] & EVENT_DOUBLE_BIT)) set->first_ecc[slot] = call.card.event_count;
     set->types[slot] |= types;
     pthread_mutex_unlock(&set->mutex);
     return SUCCESS;
+}
+
+static const struct card_event *next_event(struct event_set *set, const struct card *card) {
+    uint32_t slot = card->slot, *seen = &set->seen[slot];
+    if (*seen < card->first_event) *seen = card->first_event;
+    if (*seen + MAX_EVENTS < card->event_count) *seen = card->event_count - MAX_EVENTS;
+    while (*seen < card->event_count) {
+        uint32_t number = (*seen)++;
+        const struct card_event *event = &card->events[number % MAX_EVENTS];
+        uint32_t first = event->type == EVENT_XID ? set->first_xid[slot] : set->first_ecc[slot];
+        bool allowed = event->gi == NO_ID || !in_workload; /* an instance's events are for the privileged */
+        if (set->types[slot] & event->type && number >= first && allowed) return event;
+    }
+    return NULL;
 }
 
 static int poll_card(struct event_set *set, const struct session *session, uint32_t slot,
@@ -58,13 +75,9 @@ static int poll_card(struct event_set *set, const struct session *session, uint3
     REQUIRE(card_read(sim_root, slot, &card) == 0, UNKNOWN);
 
     pthread_mutex_lock(&set->mutex);
-    uint32_t *seen = &set->seen[slot];
-    bool found = set->types[slot] & EVENT_XID && *seen < card.xid_count;
-    if (found) {
-        if (card.xid_count - *seen > MAX_XIDS) *seen = card.xid_count - MAX_XIDS;
-        uint32_t xid = card.xids[(*seen)++ % MAX_XIDS];
-        *event = (struct event){make_handle(session, CARD, slot, 0), EVENT_XID, xid, NO_ID, NO_ID};
-    }
+    const struct card_event *found = next_event(set, &card);
+    if (found)
+        *event = (struct event){make_handle(session, CARD, slot, 0), found->type, found->xid, found->gi, NO_ID};
     pthread_mutex_unlock(&set->mutex);
     return found ? SUCCESS : card.lost ? GPU_IS_LOST : TIMEOUT;
 }

@@ -1,6 +1,7 @@
 /* The files in which the kernel module shows one card. */
 #include <ftw.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
@@ -53,8 +54,18 @@ static bool leave_spare_minor(const char *root, const struct card *card) {
     return access(PATH(CAPABILITIES, root, card->spare_minor), F_OK) == 0;
 }
 
-void card_publish(const char *root, const struct card *card) {
-    if (!card->bound) return;
+/* Here and not with the other processes, because nvidia-smi makes it let go and a reset moves the node. */
+static void publish_persistenced(const char *root, const struct card *card) {
+    const char *link = PATH("%s/proc/%u/fd/%u", root, PERSISTENCED_PID, 4 + card->slot);
+    const char *node = PATH("../../../dev/nvidia%u", card->minor);
+    bool holds = card->persistenced == PERSISTENCED_HOLDS;
+    char present[32] = "";
+    if (holds && readlink(link, present, sizeof present - 1) > 0 && strcmp(present, node) == 0) return;
+    unlink(link);
+    if (holds && symlink(node, link) == 0 && access(link, F_OK)) unlink(link); /* no nodes without root */
+}
+
+static void publish_bound(const char *root, const struct card *card) {
     const char *information = PATH("%s/proc/driver/nvidia/gpus/%s/information", root, card->pci);
     if (leave_spare_minor(root, card) || access(information, F_OK)) {
         replace_file(information,
@@ -68,4 +79,9 @@ void card_publish(const char *root, const struct card *card) {
         if (card->spare_minor != card->minor) remove_tree(PATH(CAPABILITIES, root, card->spare_minor));
     }
     publish_instances(root, card);
+}
+
+void card_publish(const char *root, const struct card *card) {
+    if (card->bound) publish_bound(root, card);
+    publish_persistenced(root, card);
 }

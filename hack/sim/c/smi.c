@@ -37,6 +37,7 @@ static bool parse(char **args, struct options *o) {
         {"-L", "--list-gpus", plain, &o->list, NULL},
         {"-mig", "--multi-instance-gpu", plain, NULL, &o->mode},
         {"-c", "--compute-mode", plain, NULL, &o->compute_mode},
+        {"-pm", "--persistence-mode", plain, NULL, &o->persistence},
         {"-l", "--list", o->policy, &o->list_policies, NULL},
         {"--set-timeslice", "--set-timeslice", o->policy, NULL, &o->time_slice},
         {"-cgi", "--create-gpu-instance", o->mig, NULL, &o->create_instances},
@@ -61,11 +62,12 @@ static bool parse(char **args, struct options *o) {
         if (value) *option->value = value;
     }
     if (o->mode && strcmp(o->mode, "0") && strcmp(o->mode, "1")) return false;
+    if (o->persistence && strcmp(o->persistence, "0") && strcmp(o->persistence, "1")) return false;
     if (o->compute_mode && !parse_compute_mode(o->compute_mode, &(uint32_t){0})) return false;
     if (o->policy) return o->list_policies != !!o->time_slice;
     int actions = !!o->create_instances + o->create_compute + o->destroy_compute + o->destroy_instances +
                   o->list_instances + o->list_profiles;
-    return actions == o->mig && o->list + !!o->mode + !!o->compute_mode <= 1;
+    return actions == o->mig && o->list + !!o->mode + !!o->compute_mode + !!o->persistence <= 1;
 }
 
 static bool find_index(const char *name, uint32_t total, uint32_t *index) {
@@ -133,6 +135,22 @@ static int set_mode(uint32_t index, handle device, bool enable) {
     return 0;
 }
 
+static int set_persistence(uint32_t index, handle device, bool enable) {
+    struct pci_info pci;
+    int error = nvmlDeviceGetPciInfo_v3(device, &pci);
+    if (error) return complain(error, "Unable to query GPU %u", index);
+    if ((error = nvmlInternalSetPersistenceMode(device, enable)))
+        return complain(error, "Unable to set persistence mode for GPU %s", pci.bus_id);
+    printf("%s persistence mode for GPU %s.\n", enable ? "Enabled" : "Disabled", pci.bus_id);
+    return 0;
+}
+
+static int change_card(const struct options *options, uint32_t index, handle device) {
+    if (options->mode) return set_mode(index, device, options->mode[0] == '1');
+    if (options->persistence) return set_persistence(index, device, options->persistence[0] == '1');
+    return set_compute_mode(index, device, options->compute_mode);
+}
+
 static int run(const struct options *options) {
     uint32_t indexes[MAX_SELECTED], count = select_cards(options->gpus, indexes);
     if (!count) {
@@ -142,7 +160,7 @@ static int run(const struct options *options) {
     if (options->mig) return run_mig(options, indexes, count);
     if (options->policy) return run_policy(options, indexes, count);
 
-    bool changes = options->mode || options->compute_mode;
+    bool changes = options->mode || options->compute_mode || options->persistence;
     if (!options->list && !changes) {
         char version[TEXT_SIZE] = "";
         nvmlSystemGetDriverVersion(version, sizeof version);
@@ -155,8 +173,7 @@ static int run(const struct options *options) {
         int error = nvmlDeviceGetHandleByIndex_v2(*index, &device);
         error = error           ? complain(error, "Unable to determine the device handle for GPU%u", *index)
                 : options->list ? list_card(*index, device)
-                : options->mode ? set_mode(*index, device, options->mode[0] == '1')
-                : changes       ? set_compute_mode(*index, device, options->compute_mode)
+                : changes       ? change_card(options, *index, device)
                                 : summarize_card(*index, device);
         if (error) status = error;
     }
@@ -168,7 +185,7 @@ int main(int argc, char **argv) {
     struct options options = {0};
     if (argc < 1 || !parse(argv + 1, &options)) {
         puts("Invalid combination of input arguments. The simulated nvidia-smi takes:\n"
-             "  nvidia-smi [-i GPU,...] [-L | -mig 0|1 | -c MODE]\n"
+             "  nvidia-smi [-i GPU,...] [-L | -mig 0|1 | -pm 0|1 | -c MODE]\n"
              "  nvidia-smi compute-policy [-i GPU,...] -l | --set-timeslice 0..3\n"
              "  nvidia-smi mig [-i GPU,...] -lgip | -lgi | -cgi PROFILE[:START],... [-C]\n"
              "  nvidia-smi mig [-i GPU,...] [-gi ID,...] -cci [PROFILE,...] | -dci | -dgi");

@@ -6,6 +6,7 @@
 
 struct options {
     const char *gpus, *mode, *create_instances, *instance_ids, *compute_profiles, *compute_mode, *time_slice;
+    const char *persistence;
     bool list, mig, with_compute, create_compute, destroy_compute, destroy_instances;
     bool list_instances, list_profiles, policy, list_policies;
 };

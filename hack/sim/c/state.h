@@ -19,13 +19,16 @@ enum {
     MAX_INSTANCES = 8,
     MAX_COMPUTES = 8,
     MAX_PROCESSES = 64,
-    MAX_XIDS = 32,
+    MAX_EVENTS = 32,
     GI_IDS = 15,
     CONTROL_MINOR = 255,
     AMPERE = 7,
+    IDLE_WATTS = 60,
+    PERSISTENCED_PID = 5000000,
 };
 enum { SLICES, COPY_ENGINES, DECODERS, ENCODERS, JPEG, OFA, RESOURCES };
 enum { RULE_FAIL = 1, RULE_DELAY, RULE_HOLD };
+enum { PERSISTENCED_UNAWARE, PERSISTENCED_KNOWS, PERSISTENCED_HOLDS };
 
 struct rule {
     char call[64];
@@ -69,6 +72,10 @@ struct process {
     uint32_t gi, ci;
 };
 
+struct card_event {
+    uint32_t type, xid, gi;
+};
+
 struct card {
     char pci[16], uuid[48], name[64];
     uint32_t slot; /* position on the bus; unlike index and minor it never moves */
@@ -78,7 +85,11 @@ struct card {
     uint32_t compute_mode, time_slice, rejects_time_slice;
     uint32_t last_serial;
     uint32_t unpublished; /* procfs may lag behind this record */
-    uint32_t xid_count, xids[MAX_XIDS];
+    uint32_t legacy_persistence, persistenced;
+    uint32_t recovery_action, ecc_volatile, ecc_aggregate;
+    int64_t up_since; /* when the energy counter was 0, in milliseconds of the wall clock */
+    uint32_t first_event, event_count; /* a reset discards the events before the first */
+    struct card_event events[MAX_EVENTS];
     uint32_t profile_count;
     struct profile profiles[MAX_PROFILES];
     struct instance instances[MAX_INSTANCES];
