@@ -57,6 +57,7 @@ def _compile_all(out: Path) -> None:
             pool.submit(_compile_nvml_and_smi, out),
             pool.submit(_compile, out / "core.so", *_SHARED, "-Wl,-Bsymbolic", *_CORE),
             pool.submit(_compile, out / "nvidia-modprobe", "-static", "modprobe.c", *_CORE),
+            pool.submit(_compile, out / "modprobe", "-static", "modules.c", *_CORE),
             pool.submit(_compile, out / "nvidia-cdi-hook", "-static", "hook.c", "json.c", "files.c"),
             pool.submit(_compile, out / "nvidia-cuda-mps-control", "-static", *_MPS, *_CORE),
             pool.submit(_compile, out / "cuda-client", "-static", "cuda_client.c", "mps_wire.c"),

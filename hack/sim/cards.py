@@ -129,15 +129,24 @@ def add_process(card: Card, pid: int, start: int | None) -> None:
     raise SimError(f"a card holds at most {len(card.processes)} processes")
 
 
-def end_processes(card: Card) -> list[int]:
-    pids = [process.pid for process in card.processes if process.pid]
+def add_opener(card: Card, pid: int) -> None:
+    if all(card.openers):
+        raise SimError(f"at most {len(card.openers)} processes can hold a card open")
+    card.openers[list(card.openers).index(0)] = pid
+
+
+def end_processes(card: Card, only: int | None = None) -> list[int]:
+    """Those that compute and those that only hold the card open, but not its monitor."""
+    pids = [*(process.pid for process in card.processes), *card.openers]
+    ended = [pid for pid in pids if pid and only in (None, pid)]
     for process in card.processes:
-        process.pid = 0
-    return pids
+        if process.pid in ended:
+            process.pid = 0
+    card.openers[:] = [0 if pid in ended else pid for pid in card.openers]
+    return ended
 
 
 def reset(state: State, card: Card) -> None:
-    mps.kill(state, card.slot)
     state.clear_memory_limits(card.slot)
     for gi in card.instances:
         gi.serial = 0
@@ -151,14 +160,14 @@ def unbind(state: State, card: Card) -> None:
     if card.architecture != _ARCHITECTURES["Ampere"]:
         card.mig_pending = 0
     reset(state, card)
-    card.bound = card.monitored = card.legacy_persistence = 0
+    card.bound = card.monitor = card.legacy_persistence = 0
     card.persistenced = processes.UNAWARE
 
 
-def summary(state: State, card: Card) -> dict[str, Any]:
+def summary(state: State, card: Card, driver: str | None) -> dict[str, Any]:
     return {
         "pci": card.pci.decode(),
-        "driver": "nvidia" if card.bound else None,
+        "driver": driver,
         "migEnabled": bool(card.mig),
         "computeMode": _name_of(card.compute_mode, COMPUTE_MODES),
         "instances": [_placement(card, gi) for gi in instances(card)],

@@ -18,7 +18,10 @@ def choose_majors(host: Host) -> None:
     free = [major for major in range(384, 448) if major not in taken]
     host.nvidia_major = host.nvidia_major or (free[0] if 195 in taken else 195)
     host.drm_major = host.drm_major or (free[1] if 226 in taken else 226)
-    dynamic = [major for major in free[2:] if major not in (host.nvidia_major, host.drm_major)]
+    if not host.misc_major:
+        host.misc_major, host.vfio_major, host.vfio_device_major = free[2:5]
+    fixed = (host.nvidia_major, host.drm_major, host.misc_major, host.vfio_major, host.vfio_device_major)
+    dynamic = [major for major in free[2:] if major not in fixed]
     turn = 2 * (host.generation % (len(dynamic) // 2))
     host.caps_major, host.uvm_major = dynamic[turn : turn + 2]
 
@@ -31,7 +34,7 @@ def boot(root: Path, host: Host) -> None:
 
 
 def write_devices(root: Path, host: Host, *, uvm: bool) -> None:
-    majors = [(1, "mem"), (5, "/dev/tty"), (10, "misc"), (host.drm_major, "drm")]
+    majors = [(1, "mem"), (5, "/dev/tty"), (host.misc_major, "misc"), (host.drm_major, "drm")]
     if host.driver:
         old = int(host.driver.split(b".")[0]) < 550
         names = ["nvidia-frontend"] if old else ["nvidia", "nvidia-modeset", "nvidiactl"]
@@ -79,11 +82,22 @@ def create_nodes(root: Path, host: Host, cards: list[Card]) -> None:
         files.make_node(dev / "nvidia-uvm", host.uvm_major, 0)
         files.make_node(dev / "nvidia-uvm-tools", host.uvm_major, 1)
     for card in cards:
-        files.make_node(dev / f"nvidia{card.minor}", host.nvidia_major, card.minor)
-        for (name, minor), role in zip(sysfs.drm_minors(host, card).items(), ("card", "render"), strict=True):
-            files.make_node(dev / "dri" / name, host.drm_major, minor)
-            if (dev / "dri" / name).exists():
-                files.link(dev / f"dri/by-path/pci-{card.pci.decode()}-{role}", dev / "dri" / name)
+        if card.bound:
+            create_card_nodes(root, host, card)
+
+
+def create_card_nodes(root: Path, host: Host, card: Card) -> None:
+    dev = root / "dev"
+    files.make_node(dev / f"nvidia{card.minor}", host.nvidia_major, card.minor)
+    for (name, minor), role in zip(sysfs.drm_minors(host, card).items(), ("card", "render"), strict=True):
+        files.make_node(dev / "dri" / name, host.drm_major, minor)
+        if (dev / "dri" / name).exists():
+            files.link(dev / f"dri/by-path/pci-{card.pci.decode()}-{role}", dev / "dri" / name)
+
+
+def remove_card_nodes(root: Path, host: Host, card: Card) -> None:
+    files.remove(root / f"dev/nvidia{card.minor}", *root.glob(f"dev/dri/by-path/pci-{card.pci.decode()}-*"))
+    files.remove(*(root / "dev/dri" / name for name in sysfs.drm_minors(host, card)))
 
 
 def remove_nodes(root: Path) -> None:

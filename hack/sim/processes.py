@@ -37,7 +37,7 @@ def show_in_container(root: Path, pid: int, name: str, card: Card, major: int) -
 
 
 def hide(root: Path, *pids: int) -> None:
-    for pid in pids:
+    for pid in filter(None, pids):
         files.remove(root / f"proc/{pid}", root / f"run/containers/{pid}")
 
 

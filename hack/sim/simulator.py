@@ -4,19 +4,20 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
-from hack.sim import cards, driver_files, files, health, kernel, mps, processes, rules, sysfs
+from hack.sim import cards, driver_files, files, health, kernel, mps, nvidia, processes, rules, sysfs, vfio
+from hack.sim.bus_controls import BusControls
 from hack.sim.errors import SimError
 from hack.sim.models import parse_gpus
 from hack.sim.state import NO_ID, Card, Host, State
 
 
-class Simulator:
-    """All state lies under `root`, so any number of processes can open the same simulator."""
+def _require_bound(card: Card) -> None:
+    if not card.bound:
+        raise SimError(f"{card.pci.decode()} is not on the nvidia driver, so nothing can use it")
 
-    def __init__(self, root: Path) -> None:
-        self.root = Path(root).resolve()
-        self._state = State(self.root)
-        self.addresses: list[str] = [card.pci.decode() for card in self._state.cards()]
+
+class Simulator(BusControls):
+    """All state lies under `root`, so any number of processes can open the same simulator."""
 
     @classmethod
     def create(cls, root: Path, gpus: str, *, driver: str | None = "580.65.06", vm: bool = False) -> Self:
@@ -39,6 +40,8 @@ class Simulator:
         sysfs.populate(root / "sys", host, records)
         kernel.boot(root, host)
         kernel.write_devices(root, host, uvm=False)
+        vfio.install(root)
+        files.write(root / "usr/share/misc/pci.ids", Path(__file__).with_name("pci.ids").read_bytes())
         simulator = cls(root)
         if driver is not None:
             driver_files.install(root, driver)
@@ -53,7 +56,10 @@ class Simulator:
     def report(self) -> dict[str, Any]:
         """What `hack/lab gpus` prints."""
         return {
-            "cards": [cards.summary(self._state, card) for card in self._state.cards()],
+            "cards": [
+                cards.summary(self._state, card, self.driver_of(card.pci.decode()))
+                for card in self._state.cards()
+            ],
             "harm": self._state.log("harm"),
         }
 
@@ -81,6 +87,7 @@ class Simulator:
             if kind in ("idle", "recover"):
                 self._end_processes(card)
             if kind == "recover":
+                mps.kill(self._state, card.slot)
                 cards.reset(self._state, card)
             if kind == "lost":
                 card.lost = 1
@@ -105,8 +112,7 @@ class Simulator:
         if daemon:
             processes.start_persistenced(self.root, self._state)
         with self._change(pci) as card:
-            if not card.bound:
-                raise SimError(f"{pci} is not on the nvidia driver")
+            _require_bound(card)
             card.legacy_persistence = on and not daemon
             if daemon or card.persistenced:
                 card.persistenced = processes.HOLDS if on and daemon else processes.KNOWS
@@ -115,11 +121,37 @@ class Simulator:
         """Puts a foreign process on the instance at `start`, or on the card, and returns its pid."""
         pid = processes.new_pid(self._state)
         with self._change(pci) as card:
-            if not card.bound:
-                raise SimError(f"{pci} has no driver, so nothing can run on it")
+            _require_bound(card)
             cards.add_process(card, pid, start)
             processes.show_on_card(self.root, pid, name, card)
         return pid
+
+    def open_card(self, pci: str, name: str, in_container: bool = False) -> int:
+        """A process that only holds the card open; `in_container`, through a node of its own."""
+        pid, major = processes.new_pid(self._state), self._state.host().nvidia_major
+        with self._change(pci) as card:
+            _require_bound(card)
+            cards.add_opener(card, pid)
+            if in_container:
+                processes.show_in_container(self.root, pid, name, card, major)
+            else:
+                processes.show_on_card(self.root, pid, name, card)
+        return pid
+
+    def end_process(self, pid: int) -> None:
+        """Any simulated process: one on a card, a monitor, a VM or nvidia-persistenced."""
+        if not (self.root / f"proc/{pid}").exists():
+            raise SimError(f"no simulated process has the pid {pid}")
+        if pid == processes.PERSISTENCED_PID:
+            processes.stop_persistenced(self.root, self._state)
+        for pci in self.addresses:
+            with self._change(pci) as card:
+                cards.end_processes(card, only=pid)
+                if card.monitor == pid:
+                    card.monitor = 0
+        with self._bus() as bus:
+            bus.end_vm(pid)
+        processes.hide(self.root, pid)
 
     def set_mig(self, pci: str, enabled: bool) -> None:
         """Sets the mode as if it had been so since boot: clients do not block it and the minor stays."""
@@ -137,8 +169,13 @@ class Simulator:
 
     def set_monitor(self, pci: str, on: bool) -> None:
         """An idle foreign NVML client, which makes a mode change InUse."""
+        pid = processes.new_pid(self._state) if on else 0
         with self._change(pci) as card:
-            card.monitored = on
+            if on:
+                _require_bound(card)
+                processes.show_on_card(self.root, pid, "dcgm-exporter", card)
+            processes.hide(self.root, card.monitor)
+            card.monitor = pid
 
     def set_compute_mode(self, pci: str, name: str) -> None:
         """`name` is DEFAULT, PROHIBITED or EXCLUSIVE_PROCESS."""
@@ -207,6 +244,8 @@ class Simulator:
         """`shuffle` moves every card's index and minor."""
         version = self._state.host().driver.decode()
         self._unload_module()
+        with self._bus() as bus:
+            bus.forget_runtime_changes()
         count = len(self.addresses)
         if shuffle and count:
             with self._state.change_host() as host:
@@ -245,44 +284,35 @@ class Simulator:
 
     def _load_module(self, version: str) -> None:
         # NVML reads the host's record in every call, so it sees the module whole or not at all.
-        with self._state.change_host() as host:
+        with self._bus() as bus, self._state.change_host() as host:
             host.driver = version.encode()
             host.generation += 1
             kernel.choose_majors(host)
             kernel.write_devices(self.root, host, uvm=True)
             kernel.add_module_files(self.root, host)
-            records = []
-            for pci in self.addresses:
-                with self._change(pci) as card:
-                    card.bound = 1
-                    health.reset(card)
-                records.append(card)
-            sysfs.bind(self.root / "sys", host, records)
-            kernel.create_nodes(self.root, host, records)
+            sysfs.add_nvidia_modules(bus.sys, host, modeset=bus.facts.modeset)
+            kernel.create_nodes(self.root, host, [])
+            for slot, pci in enumerate(self.addresses):
+                free = bus.has(pci) and not bus.driver_of(pci) and not vfio.is_attached(self.root, pci)
+                if free and bus.match(pci) == nvidia.DRIVER:
+                    nvidia.attach(self.root, self._state, host, slot)
 
     def _unload_module(self) -> None:
-        with self._state.change_host() as host:
-            host.driver = b""
-        processes.stop_persistenced(self.root, self._state)
-        for pci in self.addresses:
-            with self._change(pci) as card:
-                self._end_processes(card)
-                cards.unbind(self._state, card)
-        sysfs.unbind(self.root / "sys", self._state.cards())
-        kernel.remove_nodes(self.root)
-        kernel.remove_module_files(self.root)
-        kernel.write_devices(self.root, host, uvm=False)
+        with self._bus() as bus:
+            with self._state.change_host() as host:
+                host.driver = b""
+            processes.stop_persistenced(self.root, self._state)
+            for card in self._state.cards():
+                mps.kill(self._state, card.slot)
+                if card.bound:
+                    bus.release(card.pci.decode())
+            sysfs.remove_nvidia_modules(bus.sys)
+            kernel.remove_nodes(self.root)
+            kernel.remove_module_files(self.root)
+            kernel.write_devices(self.root, host, uvm=False)
 
     def _end_processes(self, card: Card) -> None:
         processes.hide(self.root, *cards.end_processes(card))
 
-    def _slot(self, pci: str) -> int:
-        if pci.lower() not in self.addresses:
-            raise SimError(f"no card at {pci}; the cards are {', '.join(self.addresses) or 'none'}")
-        return self.addresses.index(pci.lower())
-
     def _slot_or_any(self, pci: str | None) -> int:
         return NO_ID if pci is None else self._slot(pci)
-
-    def _change(self, pci: str) -> AbstractContextManager[Card]:
-        return self._state.change_card(self._slot(pci))

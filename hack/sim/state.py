@@ -30,7 +30,8 @@ class Host(Structure):
     _fields_ = (
         ("driver", c_char * 32),
         *_numbers("generation vm cards counter nvidia_major drm_major caps_major uvm_major"),
-        ("slot_at_index", c_uint32 * MAX_CARDS),
+        *_numbers("misc_major vfio_major vfio_device_major"),
+        *_numbers("slot_at_index binding leaving", c_uint32 * MAX_CARDS),
         ("rules", Rule * 32),
     )
 
@@ -65,7 +66,8 @@ class Card(Structure):
         ("uuid", c_char * 48),
         ("name", c_char * 64),
         *_numbers("slot device_id memory_mib architecture cc_major cc_minor has_encoder units"),
-        *_numbers("bound minor spare_minor lost mig mig_pending refuses_reset monitored hides_profiles"),
+        *_numbers("bound minor spare_minor lost mig mig_pending refuses_reset hides_profiles monitor"),
+        ("openers", c_uint32 * 16),
         *_numbers("compute_mode time_slice rejects_time_slice"),
         *_numbers("last_serial unpublished legacy_persistence persistenced"),
         *_numbers("recovery_action ecc_volatile ecc_aggregate"),
@@ -87,7 +89,7 @@ class Mark(Structure):
 def core() -> ctypes.CDLL:
     """The functions of c/state.h, c/mig.h and c/marks.h."""
     library = ctypes.CDLL(str(build.artefacts() / "core.so"))
-    library.host_commit.restype = library.card_commit.restype = ctypes.c_bool
+    library.host_commit.restype = library.card_commit.restype = library.client_exists.restype = ctypes.c_bool
     for name, mirror in (("host_size", Host), ("card_size", Card)):
         if c_uint32.in_dll(library, name).value != ctypes.sizeof(mirror):
             raise SimError(f"state.py and c/state.h disagree about {mirror.__name__}")
@@ -102,7 +104,7 @@ class State:
         self._root = os.fsencode(root)
 
     def initialize(self, host: Host, cards: list[Card]) -> None:
-        for name in ("clients", "changes", "harm", "mps"):
+        for name in ("clients", "changes", "harm", "mps", "writes"):
             files.write(self.directory / name, "")
         for card in cards:
             files.write(self.directory / f"card{card.slot}", bytes(card))
@@ -150,6 +152,11 @@ class State:
         marks = (Mark * _MAX_MARKS)()
         return list(marks[: core().marks_list(self._root, slot, kind, marks)])
 
+    def has_client(self, slot: int) -> bool:
+        """Whether a real process has the card attached in its NVML session."""
+        with (self.directory / "clients").open() as clients:
+            return bool(core().client_exists(clients.fileno(), self.host().binding[slot]))
+
     def memory_limits(self, slot: int) -> dict[str, dict[str, int]]:
         lines = (line.split(" ", 2) for line in self.log(f"limits{slot}"))
         latest = {cgroup: {"soft": int(soft), "hard": int(hard)} for soft, hard, cgroup in lines}
@@ -157,6 +164,10 @@ class State:
 
     def clear_memory_limits(self, slot: int) -> None:
         files.write(self.directory / f"limits{slot}", "")
+
+    def append(self, name: str, line: str) -> None:
+        with (self.directory / name).open("a") as log:
+            log.write(f"{line}\n")
 
     def log(self, name: str) -> list[str]:
         return (self.directory / name).read_text().splitlines()

@@ -67,7 +67,12 @@ def test_cards_wait_on_the_bus_for_a_driver(create: Create, connect: Connect) ->
     sim = create(driver=None, vm=True)
     assert "hypervisor" in (sim.root / "proc/cpuinfo").read_text()
     assert sim.report()["cards"][0]["driver"] is None
-    for absent in ("usr", "sys/module/nvidia", "proc/driver/nvidia", f"sys/bus/pci/devices/{FIRST}/driver"):
+    for absent in (
+        "usr/bin",
+        "sys/module/nvidia",
+        "proc/driver/nvidia",
+        f"sys/bus/pci/devices/{FIRST}/driver",
+    ):
         assert not (sim.root / absent).exists()
     sim.load_driver("570.1")
     nvml = connect(sim)

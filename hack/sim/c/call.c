@@ -105,7 +105,8 @@ int call_begin(struct call *call, const char *function, handle target, int kinds
     if (call->fd < 0) return call->fd == -EACCES || call->fd == -EROFS ? NO_PERMISSION : UNKNOWN;
     if (access == CHANGE) state_log(sim_root, "changes", "%.*s %s", stem(function), function, call->card.pci);
     if (injected) return injected;
-    REQUIRE(!call->card.lost, GPU_IS_LOST);
+    REQUIRE(!call->card.lost && call->card.bound, GPU_IS_LOST);
+    REQUIRE(session_has_card(&call->session, &call->host, slot), GPU_IS_LOST);
     return resolve(call, kind, serial) ? SUCCESS : INVALID_ARGUMENT;
 }
 

@@ -2,11 +2,13 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/mount.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
@@ -49,6 +51,11 @@ bool make_node(const char *path, uint32_t major, uint32_t minor, uint32_t mode) 
     return mknod(path, S_IFCHR, makedev(major, minor)) == 0 && chmod(path, mode) == 0;
 }
 
+bool make_link(const char *path, const char *target) {
+    make_parents(path);
+    return symlink(target, path) == 0 || errno == EEXIST;
+}
+
 bool find_root(const char *file, int depth, char *root) {
     if (!realpath(file, root)) return false;
     while (depth--) {
@@ -65,4 +72,20 @@ void prefer_writable(char *root) {
     if (access(state, W_OK) == 0 || errno != EROFS) return;
     if (stat(state, &here) || stat(FIXED_MOUNT "/" STATE_DIR "/host", &there)) return;
     if (here.st_dev == there.st_dev && here.st_ino == there.st_ino) strcpy(root, FIXED_MOUNT);
+}
+
+/* Loading a module works from a read-only root, and a chroot hides the fixed mount. So the simulated kernel
+ * writes through a detached copy of the mount, which needs CAP_SYS_ADMIN and which no other process sees. */
+static void enter_writable_copy(char *root) {
+    struct mount_attr writable = {.attr_clr = MOUNT_ATTR_RDONLY};
+    int copy = syscall(SYS_open_tree, AT_FDCWD, PATH("%s/", root), OPEN_TREE_CLONE);
+    if (copy >= 0 && syscall(SYS_mount_setattr, copy, "", AT_EMPTY_PATH, &writable, sizeof writable) == 0 &&
+        fchdir(copy) == 0)
+        strcpy(root, ".");
+}
+
+bool reach_writable(char *root) {
+    prefer_writable(root);
+    if (access(PATH("%s/" STATE_DIR "/host", root), W_OK) && errno == EROFS) enter_writable_copy(root);
+    return access(PATH("%s/" STATE_DIR "/host", root), W_OK) == 0;
 }

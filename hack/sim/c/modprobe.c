@@ -1,13 +1,10 @@
 /* nvidia-modprobe: loads the uvm module and makes device nodes. Static, so that it runs under chroot. */
 #include <errno.h>
-#include <fcntl.h>
 #include <getopt.h>
-#include <linux/mount.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "files.h"
@@ -19,21 +16,9 @@ static int fail(const char *what) {
     return 1;
 }
 
-/* Loading a module works from a read-only root, and a chroot hides the fixed mount. So the simulated kernel
- * writes through a detached copy of the mount, which needs CAP_SYS_ADMIN and which no other process sees. */
-static void enter_writable_copy(void) {
-    struct mount_attr writable = {.attr_clr = MOUNT_ATTR_RDONLY};
-    int copy = syscall(SYS_open_tree, AT_FDCWD, PATH("%s/", root), OPEN_TREE_CLONE);
-    if (copy >= 0 && syscall(SYS_mount_setattr, copy, "", AT_EMPTY_PATH, &writable, sizeof writable) == 0 &&
-        fchdir(copy) == 0)
-        strcpy(root, ".");
-}
-
 static bool locate(void) {
     if (!find_root("/proc/self/exe", 3, root)) root[0] = 0; /* under chroot */
-    prefer_writable(root);
-    if (access(PATH("%s/" STATE_DIR "/host", root), W_OK) && errno == EROFS) enter_writable_copy();
-    return access(PATH("%s/" STATE_DIR "/host", root), W_OK) == 0;
+    return reach_writable(root);
 }
 
 /* A simulator run without root has no nodes at all, which is no failure. */

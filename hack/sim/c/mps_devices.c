@@ -29,11 +29,11 @@ static struct device describe(const struct card *card, const struct instance *gi
 static bool find_device(const struct host *host, const char *name, struct device *device) {
     uint32_t ordinal = NO_ID;
     parse_count(name, &ordinal);
-    for (uint32_t index = 0; index < host->cards; index++) {
+    for (uint32_t index = 0, seen = 0; index < host->cards; index++) {
         struct card card;
-        if (card_read(mps.root, host->slot_at_index[index], &card)) continue;
+        if (card_read(mps.root, host->slot_at_index[index], &card) || !card.bound) continue;
         *device = describe(&card, NULL, NO_ID);
-        if (index == ordinal || SAME(device->uuid, name)) return true;
+        if (seen++ == ordinal || SAME(device->uuid, name)) return true;
         EACH_INSTANCE(gi, &card) {
             for (uint32_t ci = 0; ci < MAX_COMPUTES; ci++) {
                 if (!gi->computes[ci].serial) continue;

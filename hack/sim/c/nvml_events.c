@@ -65,19 +65,21 @@ static const struct card_event *next_event(struct event_set *set, const struct c
     return NULL;
 }
 
-static int poll_card(struct event_set *set, const struct session *session, uint32_t slot,
-                     struct event *event) {
+static int poll_card(struct event_set *set, const struct session *session, const struct host *host,
+                     uint32_t slot, struct event *event) {
     pthread_mutex_lock(&set->mutex);
     bool registered = set->types[slot];
     pthread_mutex_unlock(&set->mutex);
     if (!registered) return TIMEOUT;
+    REQUIRE(session_has_card(session, host, slot), GPU_IS_LOST);
     struct card card;
     REQUIRE(card_read(sim_root, slot, &card) == 0, UNKNOWN);
 
     pthread_mutex_lock(&set->mutex);
     const struct card_event *found = next_event(set, &card);
     if (found)
-        *event = (struct event){make_handle(session, CARD, slot, 0), found->type, found->xid, found->gi, NO_ID};
+        *event =
+            (struct event){make_handle(session, CARD, slot, 0), found->type, found->xid, found->gi, NO_ID};
     pthread_mutex_unlock(&set->mutex);
     return found ? SUCCESS : card.lost ? GPU_IS_LOST : TIMEOUT;
 }
@@ -89,7 +91,7 @@ static int poll_cards(struct event_set *set, struct event *event) {
     if (result) return result;
     result = TIMEOUT;
     for (uint32_t slot = 0; slot < host.cards; slot++) {
-        int outcome = poll_card(set, &session, slot, event);
+        int outcome = poll_card(set, &session, &host, slot, event);
         if (outcome == SUCCESS) return SUCCESS;
         if (outcome != TIMEOUT) result = outcome;
     }

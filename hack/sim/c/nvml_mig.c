@@ -34,7 +34,9 @@ static int mode_change_obstacle(const struct call *call) {
     }
     if (marks_any(sim_root, card->slot, MARK_DAEMON, NO_ID, NO_ID))
         state_log(sim_root, "harm", "%s: attempt to change the MIG mode under an MPS daemon", card->pci);
-    if (card->monitored || session_has_rival(card->slot)) return IN_USE;
+    for (const uint32_t *pid = card->openers; pid < card->openers + MAX_OPENERS; pid++)
+        if (*pid) return IN_USE;
+    if (card->monitor || session_has_rival(card->slot)) return IN_USE;
     if (card->refuses_reset || (call->host.vm && card->architecture == AMPERE)) return RESET_REQUIRED;
     return SUCCESS;
 }

@@ -61,29 +61,33 @@ static bool sees_card(const struct host *host, uint32_t slot) {
            try_node(PATH("/dev/nvidia%u", card.minor), host->nvidia_major, card.minor, O_RDWR) == SUCCESS;
 }
 
-/* A client holds a read lock on one byte for each card, which the kernel drops when the client dies. */
-static struct flock client_byte(short type, uint32_t slot) {
-    return (struct flock){
-        .l_type = type, .l_start = (off_t)current.generation * MAX_CARDS + slot, .l_len = 1};
-}
-
-static void attach(uint32_t slot) {
-    struct flock byte = client_byte(F_RDLCK, slot);
-    fcntl(clients, F_OFD_SETLK, &byte);
+bool session_has_card(const struct session *session, const struct host *host, uint32_t slot) {
+    return host->binding[slot] && host->binding[slot] == session->binding[slot];
 }
 
 void session_attach(uint32_t slot) {
     pthread_mutex_lock(&mutex);
-    attach(slot);
+    client_attach(clients, current.binding[slot]);
     pthread_mutex_unlock(&mutex);
 }
 
 bool session_has_rival(uint32_t slot) {
     pthread_mutex_lock(&mutex);
-    struct flock byte = client_byte(F_WRLCK, slot);
-    bool found = fcntl(clients, F_OFD_GETLK, &byte) == 0 && byte.l_type != F_UNLCK;
+    bool found = client_exists(clients, current.binding[slot]);
     pthread_mutex_unlock(&mutex);
     return found;
+}
+
+static void drop_departed_cards(struct session *session, const struct host *host) {
+    uint32_t count = 0;
+    for (uint32_t index = 0; index < session->cards; index++)
+        if (session_has_card(session, host, session->slot_at_index[index]))
+            session->slot_at_index[count++] = session->slot_at_index[index];
+    session->cards = count;
+}
+
+static bool is_offered(const struct host *host, uint32_t slot) {
+    return host->binding[slot] && !host->leaving[slot];
 }
 
 static int check_module(const struct host *host) {
@@ -101,6 +105,7 @@ int session_get(struct session *session, struct host *host) {
     if (host_read(sim_root, host)) return DRIVER_NOT_LOADED;
     int error = check_module(host);
     if (error) return error;
+    drop_departed_cards(session, host);
     return session->generation == host->generation ? SUCCESS : DRIVER_NOT_LOADED;
 }
 
@@ -109,16 +114,19 @@ static int open_session(const struct host *host, uint32_t flags) {
         int error = try_node("/dev/nvidiactl", host->nvidia_major, CONTROL_MINOR, O_RDWR);
         if (error) return error;
     }
-    if (!host->cards && !(flags & INIT_NO_GPUS)) return DRIVER_NOT_LOADED;
-    clients = open(PATH("%s/" STATE_DIR "/clients", sim_root), O_RDONLY | O_CLOEXEC);
+    bool any = false;
+    for (uint32_t slot = 0; slot < host->cards; slot++) any |= is_offered(host, slot);
+    if (!any && !(flags & INIT_NO_GPUS)) return DRIVER_NOT_LOADED;
+    clients = clients_open(sim_root);
     if (clients < 0) return OPERATING_SYSTEM;
 
     current = (struct session){.epoch = current.epoch + 1, .generation = host->generation};
     for (uint32_t index = 0; index < host->cards; index++) {
         uint32_t slot = host->slot_at_index[index];
-        if (!sees_card(host, slot)) continue;
+        if (!is_offered(host, slot) || !sees_card(host, slot)) continue;
+        current.binding[slot] = host->binding[slot];
         current.slot_at_index[current.cards++] = slot;
-        if (!(flags & INIT_NO_ATTACH)) attach(slot);
+        if (!(flags & INIT_NO_ATTACH)) client_attach(clients, host->binding[slot]);
     }
     return SUCCESS;
 }

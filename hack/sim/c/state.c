@@ -77,5 +77,18 @@ void state_log(const char *root, const char *log, const char *format, ...) {
     close(fd);
 }
 
+int clients_open(const char *root) {
+    return open(PATH("%s/" STATE_DIR "/clients", root), O_RDONLY | O_CLOEXEC);
+}
+
+void client_attach(int fd, uint32_t binding) {
+    fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK, .l_start = binding, .l_len = 1});
+}
+
+bool client_exists(int fd, uint32_t binding) {
+    struct flock byte = {.l_type = F_WRLCK, .l_start = binding, .l_len = 1};
+    return fcntl(fd, F_OFD_GETLK, &byte) == 0 && byte.l_type != F_UNLCK;
+}
+
 /* Lets state.py check its mirror of the structures. */
 const uint32_t host_size = sizeof(struct host), card_size = sizeof(struct card);

@@ -9,6 +9,7 @@
 #include <stdint.h>
 
 #define STATE_DIR ".sim"
+#define WRITES_DIR ".writes" /* below sys; see writes.py */
 #define FIXED_MOUNT "/.gpu-sim"
 #define NO_ID 0xffffffffu
 
@@ -19,6 +20,7 @@ enum {
     MAX_INSTANCES = 8,
     MAX_COMPUTES = 8,
     MAX_PROCESSES = 64,
+    MAX_OPENERS = 16,
     MAX_EVENTS = 32,
     GI_IDS = 15,
     CONTROL_MINOR = 255,
@@ -42,8 +44,10 @@ struct host {
     char driver[32]; /* empty: no module */
     uint32_t generation; /* counts module loads */
     uint32_t vm, cards, counter;
-    uint32_t nvidia_major, drm_major, caps_major, uvm_major;
+    uint32_t nvidia_major, drm_major, caps_major, uvm_major, misc_major, vfio_major, vfio_device_major;
     uint32_t slot_at_index[MAX_CARDS];
+    uint32_t binding[MAX_CARDS]; /* by slot: a new number each time the module takes the card, else 0 */
+    uint32_t leaving[MAX_CARDS]; /* by slot: an unbind waits for the card's holders */
     struct rule rules[MAX_RULES];
 };
 
@@ -81,7 +85,8 @@ struct card {
     uint32_t slot; /* position on the bus; unlike index and minor it never moves */
     uint32_t device_id, memory_mib, architecture, cc_major, cc_minor, has_encoder, units;
     uint32_t bound, minor, spare_minor, lost;
-    uint32_t mig, mig_pending, refuses_reset, monitored, hides_profiles;
+    uint32_t mig, mig_pending, refuses_reset, hides_profiles;
+    uint32_t monitor, openers[MAX_OPENERS]; /* pids that only hold the card open; 0: none */
     uint32_t compute_mode, time_slice, rejects_time_slice;
     uint32_t last_serial;
     uint32_t unpublished; /* procfs may lag behind this record */
@@ -109,6 +114,12 @@ int card_read(const char *root, uint32_t slot, struct card *card);
 bool host_commit(int fd, const struct host *host);
 bool card_commit(const char *root, int fd, struct card *card);
 FORMAT(3) void state_log(const char *root, const char *log, const char *format, ...);
+
+/* An NVML client holds a read lock on one byte for each card, which the kernel drops when it dies. */
+int clients_open(const char *root);
+void client_attach(int fd, uint32_t binding);
+/* Whether any client but the one with this descriptor has attached the card. */
+bool client_exists(int fd, uint32_t binding);
 
 /* Makes procfs and the card's device node agree with the record. */
 void card_publish(const char *root, const struct card *card);
