@@ -76,14 +76,18 @@ def members(subtree: Path) -> set[int]:
     return pids - {0}  # v2 lists a process of another PID namespace as 0
 
 
+def kill(subtrees: Iterable[Path]) -> None:
+    for pid in {pid for subtree in subtrees for pid in members(subtree)}:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
 def destroy(subtrees: Iterable[Path]) -> None:
     """Kills what runs in these cgroups and removes them."""
     deadline = time.monotonic() + 30
     for subtree in subtrees:
         while subtree.exists():
-            for pid in members(subtree):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            kill([subtree])
             try:
                 for group, _, _ in os.walk(subtree, topdown=False):
                     os.rmdir(group)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from hack.cluster import layout
-from hack.cluster.errors import LabError
-from hack.cluster.steps import remove
-from hack.sim import SimError, Simulator, hook_binary
+from hack.cluster import layout, services
+from hack.cluster.errors import LabError, log_tail
+from hack.cluster.steps import remove, wait_for
+from hack.sim import SimError, Simulator, hook_binary, writes
 
 
 class Hardware(NamedTuple):
@@ -43,6 +43,19 @@ def check(hardware: Hardware) -> None:
     trial = layout.STATE / "trial"
     _create(trial, hardware)
     remove(trial)
+
+
+def start_kernel() -> None:
+    """Serves the writes to sysfs. It comes before any container, whose mounts are copied from ours."""
+    python, *arguments = writes.command(layout.SIM)
+    services.start("kernel", Path(python), *arguments)
+    wait_for("the simulated kernel", writes.mount_point(layout.SIM).is_mount, lambda: log_tail("kernel"))
+
+
+def stop_kernel() -> None:
+    """Also frees any process that hangs in a write."""
+    services.kill("kernel")
+    writes.clean_up(layout.SIM)
 
 
 def install(hardware: Hardware) -> None:

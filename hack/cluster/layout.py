@@ -35,7 +35,7 @@ API_ADDRESS = "10.96.0.1"  # that of the `kubernetes` Service
 SERVICE_RANGE = "10.96.0.0/24"
 POD_RANGE = "10.244.0.0/22"
 
-COMPONENTS = ("etcd", "apiserver", "controller-manager", "scheduler", "containerd", "kubelet")
+COMPONENTS = ("kernel", "etcd", "apiserver", "controller-manager", "scheduler", "containerd", "kubelet")
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
 

@@ -86,6 +86,14 @@ def has_pending(pid: int, number: int) -> bool:
     return bool(pending and int(pending[1], 16) >> (number - 1) & 1)
 
 
+def hangs_in_write(pid: int) -> bool:
+    """Whether it waits for the simulated kernel, from which not even SIGKILL frees it."""
+    try:
+        return Path(f"/proc/{pid}/wchan").read_text().startswith(("request_wait_answer", "fuse_"))
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
 def session_members(session: int) -> list[int]:
     pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
     return [pid for pid in pids if (fields := _stat(pid)) and int(fields[3]) == session]

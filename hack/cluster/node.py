@@ -21,6 +21,7 @@ from hack.cluster.steps import check_components, wait_for
 
 
 def boot(settings: Sequence[str]) -> None:
+    hardware.start_kernel()
     runtime.configure()
     kubelet.configure()
     runtime.start()
@@ -46,6 +47,8 @@ def _install(image_tag: str, settings: Sequence[str]) -> None:
 def _cut_power() -> None:
     kubelet.kill()
     runtime.kill_with_containers()
+    hardware.stop_kernel()  # only now, so that no writer lives to see its write fail
+    runtime.remove_containers()
     machine.lose_volatile_state()
 
 
@@ -56,6 +59,7 @@ def reset(cards: hardware.Hardware, settings: Sequence[str]) -> None:
     _cut_power()
     machine.wipe_kubelet_root()
     hardware.install(cards)
+    hardware.start_kernel()
     with ThreadPoolExecutor() as pool:
         started = pool.submit(runtime.start)
         plugin.uninstall()
@@ -71,6 +75,7 @@ def reboot() -> None:
     _cut_power()
     with hardware.simulator() as simulator:
         simulator.reboot(shuffle=True)
+    hardware.start_kernel()
     runtime.start()
     kubelet.start()
     kubelet.wait_until_ready()

@@ -95,7 +95,7 @@ def kill() -> None:
     finally:
         pods.send(PLUGIN.pids(pod), signal.SIGKILL)
     api.delete(PLUGIN.path)
-    wait_for("the plugin to end", lambda: not PLUGIN.pids(pod))
+    wait_for("the plugin to end", lambda: all(map(linux.hangs_in_write, PLUGIN.pids(pod))))
 
 
 def start() -> None:

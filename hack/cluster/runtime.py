@@ -96,6 +96,10 @@ def _answers() -> bool:
 
 def kill_with_containers() -> None:
     services.kill("containerd")
+    cgroups.kill(_container_parents())
+
+
+def remove_containers() -> None:
     cgroups.destroy(_container_parents())
 
 

@@ -24,20 +24,22 @@ def gates() -> list[str]:
     return [gate for gate in GATES if gate not in left_out[layout.GATES.read_text()]]
 
 
-def start(component: str, program: str, *arguments: str) -> None:
+def start(component: str, program: str | Path, *arguments: str) -> None:
+    """A name is that of a fetched program."""
+    executable = program if isinstance(program, Path) else packages.program(program)
     path = f"{packages.DEBS}/usr/bin:{layout.SYSTEM_PATH}"  # containerd looks its shim up there
     layout.exit_file(component).unlink(missing_ok=True)
     # The shell stays to record an exit. `kill` ends it first, so only unexpected ones are recorded.
     watcher = ["/bin/sh", "-c", '"$@"; echo $? >"$0.new"; mv "$0.new" "$0"', layout.exit_file(component)]
     with layout.log_file(component).open("ab") as log:
         process = subprocess.Popen(
-            [*map(str, watcher), packages.program(program), *arguments],
+            [*map(str, watcher), executable, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             cwd="/",
             # With memory to spare, collecting less often shortens the start on few cores.
-            env={"PATH": path, "GOGC": "200"},
+            env={"PATH": path, "GOGC": "200", "GPU_DRA_CACHE": str(layout.CACHE)},
             umask=0o022,
             start_new_session=True,
         )

@@ -14,6 +14,7 @@ import pytest
 from hack.cluster import layout, unexpected_exits
 from hack.cluster.errors import LabError
 from hack.cluster.steps import wait_for
+from hack.sim import Simulator
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]  # the first `up` fetches and builds
 
@@ -114,6 +115,37 @@ def check_daemons_outlive_the_supervisor_but_not_the_power():
     assert "gpu-dra-mps" not in output("exec", "--", "cat", "/proc/mounts")
 
 
+@contextlib.contextmanager
+def hanging_write():
+    """An unbind from inside the plugin's container, which ends only when the block has freed it."""
+    sim = Simulator(layout.SIM)
+    (pci,) = sim.addresses
+    script = """
+        pid=$1 file=$2 address=$3
+        for group in $(sed -n 's/^[0-9]*:\\(pids\\)\\?://p' /proc/$pid/cgroup); do
+            for top in /sys/fs/cgroup /sys/fs/cgroup/pids; do
+                [ ! -e $top$group/cgroup.procs ] || echo 0 >$top$group/cgroup.procs
+            done
+        done
+        echo $address >/proc/$pid/root/host$file
+    """
+    arguments = (output("plugin", "pid"), layout.SIM / "sys/bus/pci/drivers/nvidia/unbind", pci)
+    with sim.hold_write("unbind", pci) as held:
+        writer = subprocess.Popen([LAB, "exec", "--", "sh", "-c", script, "sh", *arguments])
+        held.wait_reached()
+        assert sim.driver_of(pci) is None
+        yield
+        assert writer.wait(60) != 0
+
+
+def check_a_hanging_write_outlives_the_plugin_but_not_the_power():
+    with hanging_write():
+        output("plugin", "kill")
+        output("reboot")
+    assert json.loads(output("gpus"))["cards"][0]["driver"] == "nvidia"
+    output("plugin", "start")
+
+
 def check_a_dead_scheduler_is_reported():
     assert json.loads(output("status"))["exited"] == {}
     watcher = (layout.STATE / "scheduler.session").read_text().split()[0]
@@ -134,9 +166,11 @@ def test_a_used_lab_leaves_nothing_behind(untouched, tmp_path):
     check_exec(tmp_path)
     check_plugin_stays_down_until_started()
     check_daemons_outlive_the_supervisor_but_not_the_power()
+    check_a_hanging_write_outlives_the_plugin_but_not_the_power()
     check_a_dead_scheduler_is_reported()
 
-    output("down")
+    with hanging_write():
+        output("down")
     assert processes_in(namespace) == []
     assert traces() == untouched
 

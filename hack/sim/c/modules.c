@@ -53,7 +53,8 @@ int main(int argc, char **argv) {
     const char *name = argv[argc - 1];
     char module[NAME_SIZE];
     if (!find_root("/proc/self/exe", 3, root) && !find_root(argv[0], 3, root)) root[0] = 0;
-    if (!find_modules(name, resolve, module)) return fatal(name, "not found in directory /lib/modules/simulated");
+    if (!find_modules(name, resolve, module))
+        return fatal(name, "not found in directory /lib/modules/simulated");
     if (resolve) return 0;
 
     struct host host;
