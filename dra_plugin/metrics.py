@@ -32,3 +32,5 @@ FEATURE_GATE = Gauge("gpu_dra_feature_gate_enabled", "Whether the API server has
 SLICE_WRITES = Counter("gpu_dra_slice_writes_total", "ResourceSlices created, updated or deleted.")
 PUBLISH_ERRORS = Counter("gpu_dra_publish_errors_total", "Failed attempts to bring the slices up to date.")
 WATCH_ERRORS = Counter("gpu_dra_watch_errors_total", "Watches of the API server that broke.", ["resource"])
+FAULTS = Counter("gpu_dra_faults_total", "Faults that took a card or partition out of service.", ["cause"])
+HARMLESS_XIDS = Counter("gpu_dra_harmless_xids_total", "Xids that left the card in service.")

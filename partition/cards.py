@@ -52,7 +52,10 @@ class Instance:
 
 @dataclass(frozen=True)
 class Card:
-    """One reading of a card: what it can do, and the state that it was in."""
+    """One reading of a card: what it can do, and the state that it was in.
+
+    Card records store it, so a new field needs a default.
+    """
 
     pci: PciDevice
     vendor: str
@@ -71,6 +74,7 @@ class Card:
     partitions: tuple[Placement, ...] = ()  # in order of preference
     mode_fixed: bool = False  # partitioning cannot be switched on or off
     layout_fixed: bool = False  # partitions cannot be made or removed
+    vfio_only: bool = False  # found on a VFIO driver, so little is known of it
 
     minor: int = 0
     compute_mode: int = COMPUTE_DEFAULT
@@ -78,6 +82,26 @@ class Card:
     partitioned_after_reset: bool = False
     instances: tuple[Instance, ...] = ()
     pids: tuple[int, ...] = ()  # processes that compute on the card outside any instance
+    passed_through: bool = False  # away from its own driver: the rest is as it was last read
+
+    @classmethod
+    def unseen(cls, pci: PciDevice, vendor: str, product_name: str, bare_metal: bool) -> "Card":
+        return cls(
+            pci=pci,
+            vendor=vendor,
+            compute_api="none",
+            uuid="",
+            product_name=product_name,
+            architecture="",
+            driver_version="",
+            compute_capability=(0, 0),
+            bare_metal=bare_metal,
+            virtual=False,
+            mps_supported=False,
+            whole=Placement(None, 0, 0, {"card": 1}, "none"),
+            vfio_only=True,
+            passed_through=True,
+        )
 
     @property
     def address(self) -> str:

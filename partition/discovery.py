@@ -45,6 +45,7 @@ class Bus:
             # The kernel's own events: those of udevd do not reach a pod's network namespace.
             monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
             monitor.filter_by("pci")
+            monitor.start()  # the observer would, but only later and in its own thread
             pyudev.MonitorObserver(monitor, callback=on_event, name="udev").start()
         except (ImportError, OSError) as error:
             log.warning("Kernel device events are not available (%s); polling alone finds changes", error)

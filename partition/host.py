@@ -95,6 +95,10 @@ class Host:
     def process_name(self, pid: int) -> str:
         return read_text(self.proc / str(pid) / "comm") or "unknown"
 
+    def parent_of(self, pid: int) -> int | None:
+        fields = (read_text(self.proc / str(pid) / "stat") or "").rpartition(")")[2].split()
+        return int(fields[1]) if fields else None
+
     def character_majors(self) -> dict[str, int]:
         """Major numbers by driver name. Most are dealt anew each time that a module loads."""
         table = (read_text(self.proc / "devices") or "").split("Block devices:")[0]

@@ -1,9 +1,12 @@
 """The interface behind which each vendor's cards are handled."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
 from partition.cards import Card, PciDevice, Placement
+from partition.health import Health
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,14 @@ class Vendor(Protocol):
 
     def recognises(self, device: PciDevice) -> bool: ...
 
-    def read(self, device: PciDevice) -> Card: ...
+    def examine(self, device: PciDevice, aside: bool = False) -> tuple[Card | None, Health]:
+        """A reading, or None if the card is lost. With `aside` it is not kept open, so it can be reset."""
+
+    def watch(self, deaf: Callable[[], None]) -> None:
+        """Call `deaf` when health events stop being heard until each card is examined again."""
+
+    def describe_unseen(self, device: PciDevice) -> Card:
+        """What the bus alone tells of a card that is on a VFIO driver."""
 
     def set_partitioned(self, card: Card, enabled: bool) -> Card:
         """Switch the mode of an empty card. A failure leaves no change pending."""
@@ -74,5 +84,21 @@ class Vendor(Protocol):
 
     def observer_edits(self, card: Card) -> Edits:
         """What a monitor needs to watch the card in any layout."""
+
+    def check_can_leave(self, card: Card) -> None:
+        """Raise if something inside the kernel would hold the card on its driver."""
+
+    def card_nodes(self, card: Card) -> list[DeviceNode]:
+        """Those by which a process holds the card, where sysfs does not list them."""
+
+    def lets_go(self, pid: int) -> bool:
+        """Whether this holder is one that `let_go` or turning persistence off removes."""
+
+    def let_go(self) -> AbstractContextManager[None]:
+        """Within it the plugin holds none of this vendor's cards open, and calls on them wait."""
+
+    def is_persistent(self, card: Card) -> bool: ...
+
+    def set_persistent(self, card: Card, enabled: bool) -> None: ...
 
     def close(self) -> None: ...

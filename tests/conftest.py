@@ -50,5 +50,8 @@ def cards(tmp_path_factory):
     host = host_of(sim)
     nvidia = Nvidia(host, hook=None)
     devices = {device.address: device for device in Bus(host).scan()}
-    yield {model: nvidia.read(devices[address]) for model, address in zip(MODELS, sim.addresses, strict=True)}
+    yield {
+        model: nvidia.examine(devices[address])[0]
+        for model, address in zip(MODELS, sim.addresses, strict=True)
+    }
     nvidia.close()

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dra_plugin.model.terms import KINDS, parse_kinds, parse_switch
+from dra_plugin.model.faults import parse_xids
+from dra_plugin.model.terms import KINDS, parse_kinds, parse_namespaces, parse_switch
 from partition.mps.folders import MAX_BASE_LENGTH
 
 _LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -28,6 +29,17 @@ def add_serve_options(parser: argparse.ArgumentParser) -> None:
     switch("pin-layout", parse_switch, "false", "publish MIG as it is and never change it")
     switch("allow-cross-namespace-sharing", parse_switch, "false", "let namespaces share a card or partition")
     switch("allow-burst", parse_switch, "true", "let a share's ceilings exceed what it reserves")
+    switch("vfio", parse_switch, "false", "pass cards through with vfio-pci when a claim asks for it")
+    option("vfio-namespaces", parse_namespaces, "", "the only namespaces that may ask for that; else all")
+    switch("vfio-allow-virtual-machines", parse_switch, "false", "pass cards through on a node that is a VM")
+    option(
+        "fatal-xids",
+        parse_xids,
+        "",
+        "Xids that take a card out of service though they are listed as harmless",
+    )
+    option("harmless-xids", parse_xids, "", "further Xids that leave a card in service")
+    switch("evict-on-failure", parse_switch, "false", "taint a failed device, so that its pods are deleted")
     option("poll-interval", _seconds, "2", "seconds between readings of each card")
     option("release-grace", _seconds, "120", "seconds before a vanished claim's idle devices are released")
 

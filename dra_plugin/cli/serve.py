@@ -15,7 +15,9 @@ from dra_plugin.kube.api import Api, ApiError
 from dra_plugin.kube.cluster import KubeCluster
 from dra_plugin.kube.publisher import Publisher
 from dra_plugin.kube.watch import follow_claims
+from dra_plugin.kubelet.health_service import HealthService
 from dra_plugin.kubelet.plugin import KubeletPlugin, SocketError, plugin_dir
+from dra_plugin.model.faults import XidRules
 from dra_plugin.model.terms import Policy
 from dra_plugin.node.files import has_content, write_atomically
 from dra_plugin.node.limit_server import serve_limits
@@ -25,6 +27,7 @@ from dra_plugin.threads import Loops
 from partition.host import Host
 from partition.mps.client import SOCKET_NAME, Supervisor
 from partition.nvidia.adapter import Nvidia
+from partition.vfio.passthrough import Passthrough
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +63,13 @@ def _run(options: argparse.Namespace, api: Api, loops: Loops) -> None:
     limit_socket = state_dir / "limit.sock"
     nvidia = Nvidia(host, cdi_hook, has_limit_hook=limit_hook is not None)
     policy = Policy(
-        options.offers, options.pin_layout, options.allow_cross_namespace_sharing, options.allow_burst
+        options.offers,
+        options.pin_layout,
+        options.allow_cross_namespace_sharing,
+        options.allow_burst,
+        options.vfio,
+        options.vfio_namespaces,
+        options.evict_on_failure,
     )
     cluster = KubeCluster(api, name, policy)
     publisher = Publisher(api, name, cluster)
@@ -71,9 +80,17 @@ def _run(options: argparse.Namespace, api: Api, loops: Loops) -> None:
         options.poll_interval,
         options.release_grace,
         (limit_hook, str(limit_socket)) if limit_hook else (),
+        XidRules(options.fatal_xids, options.harmless_xids),
     )
-    node = Node(settings, host, [nvidia], cluster, Supervisor(state_dir / SOCKET_NAME), publisher.wake)
-    plugin = KubeletPlugin(options.kubelet_root, node, publisher.wake)
+
+    def changed() -> None:
+        publisher.wake()
+        health.wake()
+
+    passthrough = Passthrough(host, options.vfio_allow_virtual_machines)
+    node = Node(settings, host, [nvidia], cluster, Supervisor(state_dir / SOCKET_NAME), passthrough, changed)
+    health = HealthService(node.health)
+    plugin = KubeletPlugin(options.kubelet_root, node, health, publisher.wake)
 
     def alive() -> tuple[bool, str]:
         faults = [f"the {thread} thread crashed" for thread in loops.crashed]

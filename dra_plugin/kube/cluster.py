@@ -15,6 +15,7 @@ from dra_plugin.kube.probe import probe_terms
 from dra_plugin.kube.watch import Backoff
 from dra_plugin.model.allocations import Allocation
 from dra_plugin.model.claims import ClaimRef, Json
+from dra_plugin.model.names import DRIVER
 from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.model.terms import Layout, Policy, Terms
 from dra_plugin.threads import Deadline
@@ -41,6 +42,8 @@ class KubeCluster:
         self._events = Events(api, node)
         self._terms = Terms(policy, Layout.PLAIN)
         self._learnt = threading.Event()
+        self._labels: dict[str, str] = {}
+        self._removed: set[str] = set()
         self._warned: set[tuple[str, str]] = set()
 
     def claim(self, ref: ClaimRef, deadline: Deadline) -> Json | None:
@@ -71,7 +74,8 @@ class KubeCluster:
         """Ask the API server again."""
         metadata = self._api.request("GET", f"{NODES}/{self._node}")["metadata"]
         self.node_uid = metadata["uid"]
-        policy, problems = self._policy.with_labels(metadata.get("labels", {}))
+        self._labels = metadata.get("labels", {})
+        policy, problems = self._policy.with_labels(self._labels)
         terms = self._terms = probe_terms(self._api, self._node, self.node_uid, policy)
         self._learnt.set()
 
@@ -81,13 +85,11 @@ class KubeCluster:
             metrics.FEATURE_GATE.labels(gate).set(is_on)
             if not is_on:
                 warnings.add(("FeatureGateOff", f"The feature gate {gate} is off, so {missing}"))
+        if policy.evict and not terms.taints:
+            warnings.add(("FeatureGateOff", "The feature gate DRADeviceTaints is off, so no pod is evicted"))
         for reason, message in sorted(warnings - self._warned):
             log.warning("%s", message)
-            self._events.warn(
-                {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": self.node_uid},
-                reason,
-                message,
-            )
+            self.tell_node(reason, message)
         self._warned = warnings
         return terms
 
@@ -104,7 +106,30 @@ class KubeCluster:
                 "name": name,
                 "uid": uid,
             }
-            self._events.warn(subject, reason, message)
+            self._events.add(subject, reason, message)
+
+    def tell_node(self, reason: str, message: str, is_warning: bool = True) -> None:
+        # The name stands in for the UID in the kubelet's own events, and `kubectl describe` takes both.
+        subject = {"apiVersion": "v1", "kind": "Node", "name": self._node, "uid": self.node_uid or self._node}
+        self._events.add(subject, reason, message, "Warning" if is_warning else "Normal")
+
+    def set_label(self, key: str, value: str | None) -> None:
+        found = self._labels.get(key)
+        # A removal leaves a label that somebody else has set, and is not tried again.
+        if found == value or (value is None and key in self._removed):
+            return
+        metadata = {"name": self._node, "labels": {key: value} if value else {}}
+        try:
+            node = self._api.request(
+                "PATCH",
+                f"{NODES}/{self._node}",
+                {"apiVersion": "v1", "kind": "Node", "metadata": metadata},
+                {"fieldManager": f"{DRIVER}/{key}", "force": "true"},
+            )
+        except ApiError as error:
+            raise Refusal(Reason.UNAVAILABLE, str(error)) from None
+        self._labels = node["metadata"].get("labels", {})
+        self._removed = self._removed - {key} if value else self._removed | {key}
 
 
 def _persist(read: Callable[[], T], failure: str, deadline: Deadline) -> T:

@@ -1,4 +1,4 @@
-"""Warning events. They are sent in the background and may be dropped; nothing waits for one."""
+"""Events. They are sent in the background and may be dropped; nothing waits for one."""
 
 import contextlib
 import logging
@@ -8,12 +8,14 @@ import time
 from datetime import UTC, datetime
 
 from dra_plugin.kube.api import Api, ApiError
+from dra_plugin.kube.watch import Backoff
 from dra_plugin.model.claims import Json
 from dra_plugin.model.names import DRIVER
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 256
+_ATTEMPTS = 20  # about two minutes
 _REPEAT_AFTER_S = 60.0  # a pod that waits for a card is refused every few seconds
 
 
@@ -25,27 +27,27 @@ class Events:
     def __init__(self, api: Api, node: str) -> None:
         self._api = api
         self._node = node
-        self._queue: queue.Queue[tuple[Json, str, str]] = queue.Queue(_BACKLOG)
+        self._queue: queue.Queue[tuple[Json, str, str, str]] = queue.Queue(_BACKLOG)
         threading.Thread(target=self._send_all, name="events", daemon=True).start()
 
-    def warn(self, subject: Json, reason: str, message: str) -> None:
+    def add(self, subject: Json, reason: str, message: str, kind: str = "Warning") -> None:
         with contextlib.suppress(queue.Full):
-            self._queue.put_nowait((subject, reason, message))
+            self._queue.put_nowait((subject, reason, message, kind))
 
     def _send_all(self) -> None:
         sent: dict[tuple[str, str], float] = {}
         while True:
-            subject, reason, message = self._queue.get()
+            subject, reason, message, kind = self._queue.get()
             now = time.monotonic()
             sent = {key: moment for key, moment in sent.items() if now < moment + _REPEAT_AFTER_S}
             if sent.setdefault((subject["uid"], message), now) == now:
-                self._send(subject, reason, message)
+                self._send(subject, reason, message, kind)
 
-    def _send(self, subject: Json, reason: str, message: str) -> None:
+    def _send(self, subject: Json, reason: str, message: str, kind: str) -> None:
         event = {
             "metadata": {"generateName": "gpu-dra."},
             "involvedObject": subject,
-            "type": "Warning",
+            "type": kind,
             "reason": reason,
             "message": message,
             "source": {"component": DRIVER, "host": self._node},
@@ -53,9 +55,13 @@ class Events:
             "lastTimestamp": timestamp(),
             "count": 1,
         }
-        try:
-            self._api.request(
-                "POST", f"/api/v1/namespaces/{subject.get('namespace', 'default')}/events", event
-            )
-        except ApiError as error:
-            log.warning("The event %s was not recorded: %s", reason, error)
+        path, backoff = f"/api/v1/namespaces/{subject.get('namespace', 'default')}/events", Backoff()
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            try:
+                self._api.request("POST", path, event)
+                return
+            except ApiError as error:
+                if not (error.may_pass and attempts_left):
+                    log.warning("The event %s was not recorded: %s", reason, error)
+                    return
+                time.sleep(backoff.next())

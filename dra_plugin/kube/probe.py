@@ -9,7 +9,7 @@ from http import HTTPStatus
 from dra_plugin.kube.api import Api, ApiError
 from dra_plugin.kube.slices import SLICES, slice_object
 from dra_plugin.model.claims import Json
-from dra_plugin.model.devices import BINDING_FAILED, READY, counters
+from dra_plugin.model.devices import BINDING_FAILED, FAILED_TAINT, READY, counters
 from dra_plugin.model.terms import Layout, Policy, Terms
 
 _COUNTERS = {"sharedCounters": [{"name": "probe", "counters": counters({"probe": 1})}]}
@@ -19,6 +19,7 @@ _DEVICE = {
     "allowMultipleAllocations": True,
     "bindingConditions": [READY],
     "bindingFailureConditions": [BINDING_FAILED],
+    "taints": [FAILED_TAINT],
 }
 
 
@@ -40,4 +41,5 @@ def probe_terms(api: Api, node: str, node_uid: str, policy: Policy) -> Terms:
         layout if "consumesCounters" in device else Layout.PLAIN,
         consumable_capacity="allowMultipleAllocations" in device,
         binding_conditions="bindingConditions" in device,
+        taints="taints" in device,
     )

@@ -14,7 +14,7 @@ from dra_plugin.kube.watch import Backoff, follow_metadata
 from dra_plugin.model.claims import Json
 from dra_plugin.model.offers import CardOffers
 from dra_plugin.model.slices import slice_contents
-from dra_plugin.model.terms import OFFERS_LABEL, PIN_LABEL, Terms
+from dra_plugin.model.terms import OFFERS_LABEL, PIN_LABEL, VFIO_READY_LABEL, Terms
 from dra_plugin.threads import Deadline, Loops
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Publisher:
 
     def _on_node(self, _change: str, metadata: Json) -> None:
         labels = metadata.get("labels", {})
-        seen = (metadata["uid"], labels.get(OFFERS_LABEL), labels.get(PIN_LABEL))
+        seen = (metadata["uid"], *map(labels.get, (OFFERS_LABEL, PIN_LABEL, VFIO_READY_LABEL)))
         if seen != self._node_seen:
             self._node_seen = seen
             self._distrust()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 SLICES = f"{RESOURCES}/resourceslices"
 _MAX_NODE_IN_NAME = 180
+_TIME_ADDED = re.compile(r', "timeAdded": "[^"]*"')  # the server's, on each taint
 
 
 def slice_selector(node: str) -> str:
@@ -136,7 +138,8 @@ class SliceWriter:
 
 
 def _digest(spec: Json) -> str:
-    return hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()
+    text = _TIME_ADDED.sub("", json.dumps(spec, sort_keys=True))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _safeguards(spec: Json) -> list[tuple[bool, ...]]:

@@ -12,7 +12,8 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
 
 from dra_plugin.kubelet.dra_service import DraService, Driver
-from dra_plugin.kubelet.wire import dra_pb2, registration_pb2
+from dra_plugin.kubelet.health_service import SERVICES, HealthService
+from dra_plugin.kubelet.wire import dra_pb2, health_pb2, registration_pb2
 from dra_plugin.model.names import DRIVER
 
 log = logging.getLogger(__name__)
@@ -33,10 +34,13 @@ def plugin_dir(kubelet_root: Path) -> Path:
 class KubeletPlugin:
     """One per node: a server that stops removes its socket, even if another has bound it since."""
 
-    def __init__(self, kubelet_root: Path, driver: Driver, on_registered: Callable[[], None]) -> None:
+    def __init__(
+        self, kubelet_root: Path, driver: Driver, health: HealthService, on_registered: Callable[[], None]
+    ) -> None:
         self.registered = False
         self._on_registered = on_registered
         self._driver = driver
+        self._health = health
         self._dra_socket = plugin_dir(kubelet_root) / "dra.sock"
         self._registration_socket = kubelet_root / "plugins_registry" / f"{DRIVER}-reg.sock"
         self._servers: list[grpc.Server] = []
@@ -46,12 +50,17 @@ class KubeletPlugin:
             raise SocketError(f"{self._registration_socket.parent} does not exist; is --kubelet-root right?")
         dra = dra_pb2.DESCRIPTOR.services_by_name["DRAPlugin"]
         registration = registration_pb2.DESCRIPTOR.services_by_name["Registration"]
-        self._servers.append(_serve(self._dra_socket, dra, DraService(self._driver), _DRA_THREADS))
+        health = health_pb2.DESCRIPTOR.services_by_name["DRAResourceHealth"]
+        handlers = [_handler(dra.full_name, dra, DraService(self._driver))]
+        handlers += (_handler(name, health, self._health) for name in SERVICES)
+        self._servers.append(_serve(self._dra_socket, handlers, _DRA_THREADS))
         # Second, and with threads of its own: the kubelet calls at once, and waits for 1 s only.
-        self._servers.append(_serve(self._registration_socket, registration, self, 2))
+        handlers = [_handler(registration.full_name, registration, self)]
+        self._servers.append(_serve(self._registration_socket, handlers, 2))
 
     def stop(self, grace_s: float) -> None:
         """Take no new calls, and let the running ones finish."""
+        self._health.close()
         for server in reversed(self._servers):
             server.stop(grace_s).wait()
 
@@ -60,7 +69,10 @@ class KubeletPlugin:
 
     def GetInfo(self, _request: object, _context: object) -> registration_pb2.PluginInfo:
         return registration_pb2.PluginInfo(
-            type="DRAPlugin", name=DRIVER, endpoint=str(self._dra_socket), supported_versions=["v1.DRAPlugin"]
+            type="DRAPlugin",
+            name=DRIVER,
+            endpoint=str(self._dra_socket),
+            supported_versions=["v1.DRAPlugin", *SERVICES],
         )
 
     def NotifyRegistrationStatus(
@@ -75,23 +87,28 @@ class KubeletPlugin:
         return registration_pb2.RegistrationStatusResponse()
 
 
-def _serve(path: Path, service: ServiceDescriptor, implementation: object, threads: int) -> grpc.Server:
-    if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
-        raise SocketError(
-            f"the socket path {path} is over {_MAX_SOCKET_PATH} bytes; use a shorter --kubelet-root"
+def _handler(name: str, service: ServiceDescriptor, implementation: object) -> grpc.GenericRpcHandler:
+    methods: dict[str, grpc.RpcMethodHandler[Message, Message]] = {}
+    for method in service.methods:
+        kind = (
+            grpc.unary_stream_rpc_method_handler
+            if method.server_streaming
+            else grpc.unary_unary_rpc_method_handler
         )
-    handlers: dict[str, grpc.RpcMethodHandler[Message, Message]] = {
-        method.name: grpc.unary_unary_rpc_method_handler(
+        methods[method.name] = kind(
             getattr(implementation, method.name),
             message_factory.GetMessageClass(method.input_type).FromString,
             message_factory.GetMessageClass(method.output_type).SerializeToString,
         )
-        for method in service.methods
-    }
-    server = grpc.server(
-        ThreadPoolExecutor(threads, thread_name_prefix=service.name),
-        [grpc.method_handlers_generic_handler(service.full_name, handlers)],
-    )
+    return grpc.method_handlers_generic_handler(name, methods)
+
+
+def _serve(path: Path, handlers: list[grpc.GenericRpcHandler], threads: int) -> grpc.Server:
+    if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+        raise SocketError(
+            f"the socket path {path} is over {_MAX_SOCKET_PATH} bytes; use a shorter --kubelet-root"
+        )
+    server = grpc.server(ThreadPoolExecutor(threads, thread_name_prefix=path.stem), handlers)
     path.unlink(missing_ok=True)
     try:
         server.add_insecure_port(f"unix:{path}")

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 from dra_plugin.model.claims import Json
 from dra_plugin.model.holdings import enforcement
-from dra_plugin.model.names import MEMORY, SHARE_PERCENT, card_name, device_name
+from dra_plugin.model.names import DRIVER, MEMORY, SHARE_PERCENT, card_name, device_name
 from dra_plugin.model.offers import Offer
 from dra_plugin.model.quantity import format_mib
 from partition.cards import Card
 
 READY = "Ready"
 BINDING_FAILED = "BindingFailed"
+FAILED_TAINT = {"key": f"{DRIVER}/failed", "effect": "NoExecute"}
 
 _MAX_ATTRIBUTE_BYTES = 64
 _OPEN = {
@@ -24,7 +25,7 @@ def device(card: Card, offer: Offer) -> Json:
     memory: Json = {"value": format_mib(offer.placement.memory_mib)}
     fields: Json = {
         "name": device_name(card, offer.placement, offer.strategy),
-        "attributes": _attributes(card, offer),
+        "attributes": attributes(card, offer),
         "capacity": {MEMORY: memory},
     }
     if offer.strategy:
@@ -34,6 +35,8 @@ def device(card: Card, offer: Offer) -> Json:
         fields["capacity"][SHARE_PERCENT] = _CLOSED if offer.closed else _OPEN
     if offer.checked_before_bind:
         fields |= {"bindingConditions": [READY], "bindingFailureConditions": [BINDING_FAILED]}
+    if offer.evicts:
+        fields["taints"] = [FAILED_TAINT]
     return fields
 
 
@@ -53,7 +56,7 @@ def counters(amounts: Mapping[str, int]) -> Json:
     return {name: {"value": str(amount)} for name, amount in amounts.items()}
 
 
-def _attributes(card: Card, offer: Offer) -> Json:
+def attributes(card: Card, offer: Offer) -> Json:
     placement = offer.placement
     values = {
         "vendor": card.vendor,
@@ -78,8 +81,8 @@ def _attributes(card: Card, offer: Offer) -> Json:
         "resource.kubernetes.io/pciBusID": card.address,
         "resource.kubernetes.io/numaNode": card.pci.numa_node,
     }
-    attributes = {name: _typed(value) for name, value in values.items() if value is not None}
-    return attributes | {"computeCapability": {"version": "{}.{}.0".format(*card.compute_capability)}}
+    known = {name: _typed(value) for name, value in values.items() if value is not None}
+    return known | {"computeCapability": {"version": "{}.{}.0".format(*card.compute_capability)}}
 
 
 def _typed(value: object) -> Json:

@@ -37,6 +37,7 @@ class Holding:
     keep: bool = False  # offered as part of a fixed layout, so its partition outlives the claim
     share_id: str = ""
     usage: Usage | None = None  # None for an exclusive offer with nothing configured
+    vfio: bool = False
 
     @property
     def placement_name(self) -> str:
@@ -57,6 +58,8 @@ class Holding:
 
     @property
     def kind(self) -> str:
+        if self.vfio:
+            return "vfio"
         return self.strategy or self.offered_strategy or ("mig" if self.is_partition else "card")
 
     @property

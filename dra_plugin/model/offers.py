@@ -3,6 +3,7 @@
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
+from dra_plugin.model.faults import Fault
 from dra_plugin.model.names import Strategy, device_name
 from dra_plugin.model.rules import Seat
 from dra_plugin.model.terms import Layout, Terms
@@ -19,6 +20,7 @@ class Offer:
     closed: bool = False  # takes no further share; blocking would not stop one from 1.35 on
     held_by: str | None = None
     checked_before_bind: bool = False
+    evicts: bool = False  # tainted, so that its pods are deleted
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,12 @@ class CardOffers:
 
 
 def offers_of(
-    card: Card, in_service: bool, seats: Sequence[Seat], terms: Terms, closed: Set[str] = frozenset()
+    card: Card,
+    in_service: bool,
+    seats: Sequence[Seat],
+    terms: Terms,
+    closed: Set[str] = frozenset(),
+    faults: Sequence[Fault] = (),
 ) -> CardOffers:
     held = {seat.placement for seat in seats}
     holders = {(seat.placement, seat.holding.offered_strategy): seat.holder for seat in seats}
@@ -39,13 +46,16 @@ def offers_of(
     taken = bool(card.pids) and card.whole not in held
     possible = set(_possible(card, terms))
 
+    def has_failed(placement: Placement) -> bool:
+        return any(fault.affects(card, placement) for fault in faults)
+
     def is_blocked(placement: Placement, strategy: Strategy | None) -> bool:
-        if not in_service:
+        if not in_service or any(fault.partition is None for fault in faults):
             return True
         # Blocking an allocated offer would overdraw its counters and stop the whole card.
         if (placement, strategy) in holders:
             return False
-        if taken or card.rivals(placement, busy | uncounted):
+        if taken or has_failed(placement) or card.rivals(placement, busy | uncounted):
             return True
         # An engine can run out through shares and exclusive holdings together.
         return not uncounted.isdisjoint(card.rivals(placement, held))
@@ -57,24 +67,40 @@ def offers_of(
         # What is held stays listed whatever the policy has become, or its counters would be freed.
         if not allowed and not (holder and (strategy is None or terms.can_share)):
             continue
-        offer = Offer(placement, strategy, is_blocked(placement, strategy))
+        failed = has_failed(placement)
+        # Only held offers: a tainted one that the scheduler passes over can hide its neighbours.
+        evicts = bool(holder) and failed and terms.policy.evict and terms.taints
+        offer = Offer(placement, strategy, is_blocked(placement, strategy), evicts=evicts)
         if strategy:
             offer = replace(
                 offer,
-                closed=not allowed or device_name(card, placement, strategy) in closed,
+                closed=not allowed
+                or failed
+                or not in_service
+                or device_name(card, placement, strategy) in closed,
                 held_by=holder.namespace if holder and not terms.policy.allow_cross_namespace else None,
                 checked_before_bind=terms.binding_conditions,
             )
-        if not (offer.blocked and terms.layout is Layout.PLAIN):
+        if evicts or not (offer.blocked and terms.layout is Layout.PLAIN):
             offers.append(offer)
     description = replace(
-        card, minor=0, compute_mode=0, partitioned=False, partitioned_after_reset=False, instances=(), pids=()
+        card,
+        pci=replace(card.pci, driver=None),
+        minor=0,
+        compute_mode=0,
+        partitioned=False,
+        partitioned_after_reset=False,
+        instances=(),
+        pids=(),
+        passed_through=False,
     )
     return CardOffers(description, tuple(offers))
 
 
 def _is_allowed(card: Card, placement: Placement, strategy: Strategy | None, terms: Terms) -> bool:
     kinds = terms.policy.kinds
+    if card.vfio_only and (strategy or not terms.policy.vfio):
+        return False
     if placement.is_partition and "mig" not in kinds:
         return False
     if strategy is None:

@@ -15,6 +15,8 @@ class Reason(StrEnum):
     SHARING_CONFLICT = "SharingConflict"
     INSUFFICIENT_MEMORY = "InsufficientMemory"
     DEVICE_BUSY = "DeviceBusy"
+    NOT_GRANTED = "NotGranted"
+    PASSTHROUGH_UNAVAILABLE = "PassthroughUnavailable"
     DEVICE_FAILED = "DeviceFailed"
     UNAVAILABLE = "Unavailable"
     INTERNAL = "Internal"

@@ -84,6 +84,9 @@ class Board:
         if foreign and not self._policy.allow_cross_namespace:
             message = "is shared within another namespace; the pod runs once a placement is free for it"
             return Conflict(Reason.NAMESPACE_CONFLICT, message, new.holding, foreign)
+        if peers and any(seat.holding.vfio for seat in (new, *peers)):
+            message = "cannot be shared and passed through at once; the pod runs once a card is free for it"
+            return Conflict(Reason.DEVICE_CONFLICT, message, new.holding, peers)
         if unlike := [s for s in peers if _card_settings(s) != _card_settings(new)]:
             strategy, interval = _card_settings(unlike[0])
             message = f"is shared by {strategy} with the {interval} interval; ask for the same, or wait"

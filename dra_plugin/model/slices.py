@@ -11,7 +11,7 @@ from dra_plugin.model.slices_1_34 import combined_slice, order_without_pads
 from dra_plugin.model.terms import Layout
 
 _MAX_DEVICES = 128
-_MAX_COUNTED_DEVICES = 64
+_MAX_COUNTED_DEVICES = 64  # or tainted ones
 _MAX_COUNTER_SETS = 8
 
 
@@ -20,7 +20,8 @@ def slice_contents(cards: Sequence[CardOffers], layout: Layout) -> dict[str, Jso
     cards = [offered for offered in cards if offered.offers]
     if layout is Layout.PLAIN:
         devices = [device(card, offer) for card, offer in order_without_pads(cards)]
-        return _spread("devices", "devices", devices, _MAX_DEVICES)
+        tainted = any("taints" in entry for entry in devices)
+        return _spread("devices", "devices", devices, _MAX_COUNTED_DEVICES if tainted else _MAX_DEVICES)
     if layout is Layout.COMBINED:
         return {card_name(offered.card.address): combined_slice(offered) for offered in cards}
     counter_sets = [counter_set(offered.card) for offered in cards]

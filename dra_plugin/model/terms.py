@@ -11,6 +11,7 @@ from dra_plugin.model.refusal import quoted
 KINDS = ("card", "mig", "mps", "ts")
 OFFERS_LABEL = f"{DRIVER}/offers"
 PIN_LABEL = f"{DRIVER}/pin-layout"
+VFIO_READY_LABEL = "node.deckhouse.io/gpu-vfio-ready"
 
 
 class Layout(Enum):
@@ -27,6 +28,9 @@ class Policy:
     pinned: bool = False
     allow_cross_namespace: bool = False
     allow_burst: bool = True
+    vfio: bool = False
+    vfio_namespaces: frozenset[str] = frozenset()  # empty: all
+    evict: bool = False  # the pods on a device that has failed
 
     def with_labels(self, labels: Mapping[str, str]) -> tuple["Policy", list[str]]:
         """The policy for a node with these labels, and what is wrong with them."""
@@ -52,6 +56,7 @@ class Terms:
     layout: Layout
     consumable_capacity: bool = False
     binding_conditions: bool = False
+    taints: bool = False
 
     @property
     def can_share(self) -> bool:
@@ -72,6 +77,16 @@ def parse_kinds(text: str) -> frozenset[str]:
     if not words or not words <= set(KINDS):
         raise ValueError(f"{quoted(text)} is neither all nor a list of {', '.join(KINDS)}")
     return frozenset(words)
+
+
+def parse_namespaces(text: str) -> frozenset[str]:
+    names = frozenset(name for name in re.split(r"[\s,]+", text.lower()) if name)
+    for name in sorted(names):
+        if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", name):
+            raise ValueError(f"{quoted(name)} is not a namespace's name")
+    if text.strip() and not names:  # it must not pass for "all"
+        raise ValueError(f"{quoted(text)} names no namespace")
+    return names
 
 
 def parse_switch(text: str) -> bool:

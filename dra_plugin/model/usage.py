@@ -30,7 +30,17 @@ def with_usage(
             device = quoted(holding.device)
             raise Refusal(Reason.UNKNOWN_DEVICE, f"the {card.product_name} has no device {device}")
         config, usage = configs.get(holding), None
-        if not holding.admin:
+        if isinstance(config, VfioDeviceConfig):
+            usage = _reserved(holding, result.get("consumedCapacity") or {}, placement)
+            _check_passthrough(holding, usage, claim["metadata"]["namespace"], policy)
+            usage = Usage(None, 100, placement.memory_mib) if holding.offered_strategy else None
+        elif not holding.admin:
+            if card.vfio_only:
+                raise _invalid(
+                    holding,
+                    f"card {card.address} is bound to {card.pci.driver}; add a VfioDeviceConfig, or the "
+                    f'selector device.attributes["{DRIVER}"].computeAPI != "none"',
+                )
             usage = _reserved(holding, result.get("consumedCapacity") or {}, placement)
             usage = _with_strategy(usage, holding, config, card)
             usage = _with_ceilings(usage, holding, config, card, placement, seen[holding.request])
@@ -39,7 +49,7 @@ def with_usage(
             if usage.strategy is None and usage.memory_limit_mib is None:
                 usage = None
         seen[holding.request] += 1
-        resolved.append(replace(holding, usage=usage))
+        resolved.append(replace(holding, usage=usage, vfio=isinstance(config, VfioDeviceConfig)))
     return tuple(resolved)
 
 
@@ -60,9 +70,24 @@ def _reserved(holding: Holding, consumed: Mapping[str, str], placement: Placemen
     )
 
 
+def _check_passthrough(holding: Holding, usage: Usage, namespace: str, policy: Policy) -> None:
+    if not policy.vfio:
+        raise Refusal(Reason.NOT_GRANTED, "passthrough is off; an operator can turn it on with vfio.enabled")
+    if policy.vfio_namespaces and namespace not in policy.vfio_namespaces:
+        raise Refusal(
+            Reason.NOT_GRANTED,
+            f"the namespace {quoted(namespace)} may not use passthrough; "
+            "an operator can add it to vfio.namespaces",
+        )
+    if usage.percent != 100:
+        raise _invalid(
+            holding,
+            f"VfioDeviceConfig takes the whole card, but {SHARE_PERCENT} is {usage.percent}; "
+            "ask for 100, or for no capacity",
+        )
+
+
 def _with_strategy(usage: Usage, holding: Holding, config: Config | None, card: Card) -> Usage:
-    if isinstance(config, VfioDeviceConfig):
-        raise _invalid(holding, "VfioDeviceConfig: this version of the driver has no passthrough")
     sharing = _sharing(config)
     asked = (
         Strategy.MPS if sharing.wants_mps else Strategy.TIME_SLICING if sharing.wants_time_slicing else None

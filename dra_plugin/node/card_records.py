@@ -31,6 +31,15 @@ class CardRecords:
             return CardRecord(card.address, card.uuid, self._boot_id, record.baseline_partitioned)
         return record
 
+    def of_this_boot(self, address: str) -> CardRecord | None:
+        """For a card that cannot be asked for its UUID."""
+        record = self._records.get(address)
+        return record if record and record.boot_id == self._boot_id else None
+
+    def remember(self, record: CardRecord) -> None:
+        """In memory alone."""
+        self._records[record.address] = record
+
     def doubt_time_slice(self, card: Card) -> None:
         """A reset or a driver reload loses it unnoticed, so it is set again."""
         if (record := self.get(card)).time_slice:

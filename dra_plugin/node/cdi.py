@@ -17,6 +17,7 @@ from partition.converge import is_provided
 from partition.errors import HardwareError
 from partition.mps.client import Daemon
 from partition.vendor import Edits, Mount, Vendor
+from partition.vfio.passthrough import Passthrough
 
 # The lowest that allows a name to start with a digit, and the highest that containerd 1.7.0 reads.
 _VERSION = "0.5.0"
@@ -28,12 +29,20 @@ def cdi_id(record: ClaimRecord, index: int) -> str:
     return f"{_KIND}={_name(record, index)}"
 
 
+def vendors_needed(record: ClaimRecord, cards: Mapping[str, tuple[Vendor, Card]]) -> list[Vendor]:
+    """Those whose driver files the claim's containers get. A card that is passed through needs none."""
+    return list(dict.fromkeys(cards[holding.card][0] for holding in record.holdings if not holding.vfio))
+
+
 class Specs:
-    def __init__(self, folder: Path, request_files: RequestFiles, limit_hook: tuple[str, ...]) -> None:
+    def __init__(
+        self, folder: Path, request_files: RequestFiles, limit_hook: tuple[str, ...], passthrough: Passthrough
+    ) -> None:
         """`limit_hook` is our hook's path on the host and its socket."""
         self._folder = folder
         self._request_files = request_files
         self._limit_hook = limit_hook
+        self._passthrough = passthrough
 
     def write(
         self,
@@ -44,6 +53,13 @@ class Specs:
     ) -> None:
         """Write a complete spec, or raise and write none."""
         edits = [self._edits(record, holding, *cards[holding.card], daemon) for holding in record.holdings]
+        if any(holding.vfio for holding in record.holdings):
+            # What is common would also reach a container that has only the card that is passed through.
+            edits = [
+                own if h.vfio else _merged([*drivers, own])
+                for h, own in zip(record.holdings, edits, strict=True)
+            ]
+            drivers = []
         files = self._request_files.write(record, {address: card for address, (_, card) in cards.items()})
         spec = {
             "cdiVersion": _VERSION,
@@ -51,7 +67,7 @@ class Specs:
             "devices": [
                 {
                     "name": _name(record, index),
-                    "containerEdits": _render(_merged([own, Edits(mounts=(files[holding.parent_request],))])),
+                    "containerEdits": _render(_merged([own, Edits(mounts=files[holding.parent_request])])),
                 }
                 for index, (holding, own) in enumerate(zip(record.holdings, edits, strict=True))
             ],
@@ -76,8 +92,12 @@ class Specs:
     def _edits(
         self, record: ClaimRecord, holding: Holding, vendor: Vendor, card: Card, daemon: Daemon | None
     ) -> Edits:
+        if holding.vfio:
+            return self._passthrough.edits(card.address)
+        if card.passed_through and holding.admin:
+            return Edits()  # its earlier node may be another card's by now
         placement = placement_named(card, holding.device)
-        if placement is None or not is_provided(card, placement):
+        if placement is None or card.passed_through or not is_provided(card, placement):
             if holding.admin:
                 return vendor.observer_edits(card)
             raise HardwareError(f"card {card.address} does not provide {holding.device} now")

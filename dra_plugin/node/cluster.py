@@ -27,3 +27,9 @@ class Cluster(Protocol):
 
     def warn(self, ref: ClaimRef, reason: str, message: str, pods: Sequence[Json] = ()) -> None:
         """Record an event on the claim and on these pods, in the background."""
+
+    def tell_node(self, reason: str, message: str, is_warning: bool = True) -> None:
+        """Record an event on the Node, in the background."""
+
+    def set_label(self, key: str, value: str | None) -> None:
+        """Tried once, and only if the Node was last seen without it. None removes a label of ours."""

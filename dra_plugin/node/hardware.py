@@ -4,17 +4,19 @@ import logging
 import time
 from dataclasses import replace
 
+from dra_plugin.model.faults import describe
 from dra_plugin.model.holdings import Holding, Usage
 from dra_plugin.model.names import placement_named
 from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.node.card_records import CardRecords
 from dra_plugin.node.inventory import Inventory, Slot
 from dra_plugin.node.ledger import Ledger
+from dra_plugin.node.rebinding import Rebinding
 from dra_plugin.node.settings import converge_settings, settings_are_due
 from dra_plugin.threads import Deadline
 from partition.cards import Card, Placement
 from partition.converge import Goal, Outcome, check_available, converge, is_in_mode
-from partition.errors import Busy, HardwareError, Interrupted, InUse, ModeFixed
+from partition.errors import Busy, HardwareError, Interrupted, InUse, ModeFixed, Unfit
 from partition.host import Host
 
 log = logging.getLogger(__name__)
@@ -26,7 +28,10 @@ _PAUSES_S = (0.05, 0.25, 1.0)
 class Hardware:
     """The caller holds the card's lock."""
 
-    def __init__(self, host: Host, inventory: Inventory, ledger: Ledger, records: CardRecords) -> None:
+    def __init__(
+        self, host: Host, inventory: Inventory, ledger: Ledger, records: CardRecords, rebinding: Rebinding
+    ) -> None:
+        self.rebinding = rebinding
         self.boot_id = host.boot_id()
         self._host = host
         self._inventory = inventory
@@ -55,6 +60,11 @@ class Hardware:
 
     def check_available(self, card: Card, holding: Holding, pinned: bool) -> None:
         """Raise what would stop a new holding. The processes of the shares that it joins are not foreign."""
+        placement = placement_named(card, holding.device) or card.whole
+        if (slot := self._inventory.slot(card.address)) and (faults := slot.faults_on(placement)):
+            raise HardwareError(
+                f"{holding.device} is out of service until its card is reset: {describe(faults)}"
+            )
         joins = holding.offered_strategy and any(
             other.device == holding.device and not other.admin
             for record in self._ledger.records()
@@ -62,9 +72,17 @@ class Hardware:
             for other in record.holdings
         )
         if not joins:
-            check_available(
-                card, placement_named(card, holding.device) or card.whole, self.goal(card, pinned)
-            )
+            check_available(card, placement, self.goal(card, pinned))
+
+    def is_stranded(self, card: Card) -> bool:
+        """Whether it has not come back from a passthrough that has ended."""
+        is_away = card.passed_through and not card.vfio_only
+        return is_away and not any(
+            h.vfio and h.card == card.address for record in self._ledger.records() for h in record.holdings
+        )
+
+    def rebind_is_due(self, card: Card) -> bool:
+        return self.rebinding.is_due(card, self._wants_vfio(card))
 
     def settings_are_due(self, card: Card) -> bool:
         return settings_are_due(self._records, card, self._usage(card))
@@ -86,6 +104,8 @@ class Hardware:
 
     def refusal(self, error: HardwareError) -> Refusal:
         """The error as a tenant may see it. Who is in the way goes to the node's log alone."""
+        if isinstance(error, Unfit):
+            return Refusal(Reason.PASSTHROUGH_UNAVAILABLE, str(error))
         if not isinstance(error, Busy):
             return Refusal(Reason.DEVICE_FAILED, str(error))
         if not error.pids:
@@ -96,9 +116,14 @@ class Hardware:
 
     def _usage(self, card: Card) -> Usage | None:
         """That of any holder of the whole card; the rules have made them agree on its settings."""
+        return next((h.usage for h in self._live(card) if h.usage and not h.is_partition), None)
+
+    def _wants_vfio(self, card: Card) -> bool:
+        return any(holding.vfio for holding in self._live(card))
+
+    def _live(self, card: Card) -> list[Holding]:
         live = (r for r in self._ledger.records() if not r.leaving and r.boot_id == self.boot_id)
-        holdings = (h for record in live for h in record.holdings if h.card == card.address)
-        return next((h.usage for h in holdings if h.usage and not h.is_partition), None)
+        return [h for record in live for h in record.holdings if h.card == card.address]
 
     def _converge_settings(self, slot: Slot, card: Card) -> tuple[Card, HardwareError | None]:
         try:
@@ -107,6 +132,19 @@ class Hardware:
             return card, error
 
     def _converge_once(self, slot: Slot, card: Card, pinned: bool) -> Outcome:
+        outcome, wants_vfio = Outcome(card), self._wants_vfio(card)
+        try:
+            if not wants_vfio:
+                outcome.card = self.rebinding.take_back(slot, card)
+            if not outcome.card.passed_through:
+                outcome = self._converge_on_own_driver(slot, outcome.card, pinned)
+            if wants_vfio and not outcome.failures:
+                outcome.card = self.rebinding.give(slot, outcome.card)
+        except HardwareError as error:
+            outcome.failures |= dict.fromkeys((card.whole, *self.goal(card, pinned).wanted), error)
+        return outcome
+
+    def _converge_on_own_driver(self, slot: Slot, card: Card, pinned: bool) -> Outcome:
         goal = self.goal(card, pinned)
         record = self._records.get(card)
         changes_mode = not pinned and any(p.is_partition != card.partitioned for p in goal.wanted)

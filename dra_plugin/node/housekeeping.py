@@ -9,6 +9,7 @@ from dra_plugin.model.refusal import Refusal
 from dra_plugin.node.mending import CardMender, SpecMender
 from dra_plugin.node.orphans import Orphans
 from dra_plugin.node.parts import Parts
+from dra_plugin.node.vfio_label import VfioLabel
 from dra_plugin.threads import Deadline
 from partition.errors import HardwareError
 
@@ -23,6 +24,7 @@ class Housekeeping:
         self._orphans = Orphans(parts, grace_s, now)
         self._cards = CardMender(parts, now)
         self._specs = SpecMender(parts)
+        self._label = VfioLabel(parts, now)
         self._complaints: set[str] = set()
 
     def run_once(self) -> None:
@@ -46,6 +48,8 @@ class Housekeeping:
         for record in self._orphans.due():
             with trying(f"check on or release claim {record.ref}") as deadline:
                 self._orphans.check(record, deadline)
+        with trying("keep the node's passthrough label") as deadline:
+            self._label.keep(deadline)
 
         for complaint in sorted(complaints - self._complaints):
             log.warning("%s", complaint)

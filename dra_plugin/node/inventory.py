@@ -6,18 +6,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from dra_plugin import metrics
+from dra_plugin.model.faults import Fault
 from dra_plugin.model.refusal import Refusal
 from dra_plugin.node.card_records import CardRecords
+from dra_plugin.node.health import HealthLog
 from dra_plugin.node.locks import Locks
 from dra_plugin.threads import Deadline, Loops
-from partition.cards import Card, PciDevice
+from partition.cards import Card, PciDevice, Placement
 from partition.discovery import Bus
-from partition.errors import HardwareError, Hung, Interrupted, NoDriver
+from partition.errors import HardwareError, Hung, Interrupted, Lost, NoDriver
 from partition.vendor import Vendor
+from partition.vfio.functions import is_vfio
+from partition.vfio.passthrough import Passthrough
 
 log = logging.getLogger(__name__)
 
 _REST_AFTER_HANG_S = 60.0  # each hang costs a worker, and holds the card's lock for a whole deadline
+_STATES = ("ready", "passthrough", "unhealthy", "no_driver", "unreachable")
 
 
 @dataclass
@@ -28,26 +33,49 @@ class Slot:
     vendor: Vendor
     card: Card | None = None  # the last good reading
     problem: HardwareError | None = None
+    faults: tuple[Fault, ...] = ()
     tried: threading.Event = field(default_factory=threading.Event)
+    wake: threading.Event = field(default_factory=threading.Event)  # to be read again at once
 
     @property
     def state(self) -> str:
         if isinstance(self.problem, NoDriver):
             return "no_driver"
-        return "ready" if self.card and not self.problem else "unreachable"
+        if self.faults:
+            return "unhealthy"
+        if self.problem or not self.card:
+            return "unreachable"
+        return "passthrough" if self.card.passed_through else "ready"
+
+    def faults_on(self, placement: Placement) -> list[Fault]:
+        return [fault for fault in self.faults if self.card and fault.affects(self.card, placement)]
+
+    @property
+    def awaits_reset(self) -> bool:
+        """A failed partition can wait until its neighbours have finished; their events must be heard."""
+        is_idle = not (self.card and any(instance.pids for instance in self.card.instances))
+        return any(is_idle or fault.partition is None for fault in self.faults)
 
 
 class Inventory:
     def __init__(
-        self, bus: Bus, vendors: Sequence[Vendor], records: CardRecords, changed: Callable[[], None]
+        self,
+        bus: Bus,
+        vendors: Sequence[Vendor],
+        records: CardRecords,
+        health: HealthLog,
+        passthrough: Passthrough,
+        changed: Callable[[], None],
     ) -> None:
         self.locks = Locks("card")
         self._bus = bus
         self._vendors = vendors
         self._records = records
+        self._health = health
+        self._passthrough = passthrough
         self._changed = changed
         self._slots: dict[str, Slot] = {}
-        for state in ("ready", "no_driver", "unreachable"):
+        for state in _STATES:
             metrics.CARDS.labels(state).set_function(self._counter(state))
 
     def slot(self, address: str) -> Slot | None:
@@ -73,7 +101,14 @@ class Inventory:
                 wake.clear()
                 scan()
 
+        def wake_at_stop() -> None:
+            loops.stopping.wait()
+            self._read_all_soon()
+
         self._bus.watch(wake.set)
+        for vendor in self._vendors:
+            vendor.watch(self._read_all_soon)
+        loops.start("stop", wake_at_stop)
         scan()
         if not self._slots:
             log.info("No GPU found on this node; nothing is published until one appears")
@@ -83,9 +118,9 @@ class Inventory:
         """A fresh reading. The caller holds the card's lock."""
         try:
             try:
-                card = slot.vendor.read(slot.pci)
+                card = self._examine(slot)
             except Interrupted:  # says nothing about this card
-                card = slot.vendor.read(slot.pci)
+                card = self._examine(slot)
         except HardwareError as error:
             if str(error) != str(slot.problem):
                 log.warning("Card %s is not offered: %s", slot.pci.address, error)
@@ -105,24 +140,55 @@ class Inventory:
             self._changed()
         return card
 
+    def _examine(self, slot: Slot) -> Card:
+        address = slot.pci.address
+        pci = slot.pci = replace(slot.pci, driver=self._bus.driver(address))
+        record = self._records.of_this_boot(address)
+        remembered = record.description if record and (record.is_away or record.condition.faults) else None
+        if record and remembered and not slot.card:
+            slot.card, slot.faults = remembered, record.condition.faults
+        self._passthrough.check_not_stuck(address)
+        if record and remembered and record.is_away and pci.driver != record.earlier_drivers.get(address):
+            return replace(remembered, pci=pci, passed_through=True)
+        if is_vfio(pci.driver):
+            return slot.vendor.describe_unseen(pci)
+        if slot.card and pci.driver is None:
+            self._health.note_no_driver(slot.card)
+
+        card, health = slot.vendor.examine(pci, aside=slot.awaits_reset)
+        if (known := card or slot.card) and (faults := self._health.note(known, health)) != slot.faults:
+            slot.faults = faults
+            self._changed()
+        if card is None:
+            raise Lost(health.lost)
+        return card
+
+    def _read_all_soon(self) -> None:
+        for slot in self.slots():
+            slot.wake.set()
+
     def _scan(self) -> list[Slot]:
         """Bring the slots in line with the bus, and return the new ones."""
         slots = {}
         for device in self._bus.scan():
             if vendor := next((v for v in self._vendors if v.recognises(device)), None):
-                slots[device.address] = self._slots.get(device.address) or Slot(device, vendor)
-                slots[device.address].pci = device
+                slot = self._slots.get(device.address)
+                if slot is None or replace(slot.pci, driver=device.driver) != device:
+                    slot = Slot(device, vendor)
+                elif slot.pci.driver != device.driver:
+                    slot.wake.set()
+                slots[device.address] = slot
         before, self._slots = self._slots, slots
         for address in before.keys() - slots.keys():
             log.warning("Card %s has left the PCI bus", address)
             self._changed()
-        return [slot for address, slot in slots.items() if address not in before]
+        return [slot for address, slot in slots.items() if before.get(address) is not slot]
 
     def _start_polling(self, slot: Slot, loops: Loops, interval: float) -> None:
         address = slot.pci.address
 
         def poll() -> None:
-            while self.slot(address) is slot:
+            while self.slot(address) is slot and not loops.stopping.is_set():
                 try:
                     with self.locks.hold([address], Deadline(interval)):
                         self.read(slot)
@@ -131,8 +197,11 @@ class Inventory:
                 if not slot.tried.is_set():
                     slot.tried.set()
                     self._changed()
-                if loops.stopping.wait(_REST_AFTER_HANG_S if isinstance(slot.problem, Hung) else interval):
-                    return
+                if isinstance(slot.problem, Hung):
+                    loops.stopping.wait(_REST_AFTER_HANG_S)
+                else:
+                    slot.wake.wait(interval)
+                slot.wake.clear()
 
         loops.start(f"card {address}", poll)
 

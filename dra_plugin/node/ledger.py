@@ -22,7 +22,7 @@ class Ledger:
         self._folder = folder
         self._complete = {path.stem: path.read_text(errors="replace") for path in folder.glob("*.complete")}
         self._orphaned_since: dict[str, float] = {}
-        for kind in KINDS:
+        for kind in (*KINDS, "vfio"):
             metrics.HOLDINGS.labels(kind).set_function(self._counter(kind))
 
     def get(self, uid: str) -> ClaimRecord | None:

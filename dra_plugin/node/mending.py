@@ -3,6 +3,7 @@ that restarts, so after a driver reload or a reset nobody else would."""
 
 from collections.abc import Callable
 
+from dra_plugin.node.cdi import vendors_needed
 from dra_plugin.node.inventory import Slot
 from dra_plugin.node.parts import Parts
 from dra_plugin.node.records import ClaimRecord
@@ -16,7 +17,7 @@ _RETRY_S = 60.0  # on Ampere each attempt to change the mode is a reset
 
 
 class CardMender:
-    """Carves a held partition again, and restores a card's mode and settings. Evicts nothing."""
+    """Carves a held partition again, and restores a card's driver, mode and settings. Evicts nothing."""
 
     def __init__(self, parts: Parts, now: Callable[[], float]) -> None:
         self._parts = parts
@@ -40,6 +41,10 @@ class CardMender:
 
     def _is_mendable(self, card: Card) -> bool:
         goal = self._parts.hardware.goal(card, pinned=False)
+        if self._parts.hardware.rebind_is_due(card):
+            return True
+        if card.passed_through:
+            return False
         if self._parts.hardware.settings_are_due(card):
             return True
         if goal.restore_mode is not None:
@@ -70,7 +75,7 @@ class SpecMender:
             cards = {s.pci.address: (s.vendor, s.card) for s in slots if s and s.card and not s.problem}
             if not self._is_live(record) or len(cards) != len(slots):
                 return
-            vendors = dict.fromkeys(vendor for vendor, _ in cards.values())
+            vendors = vendors_needed(record, cards)
             self._drivers |= {v: v.driver_edits() for v in vendors if v not in self._drivers}
             drivers = [self._drivers[vendor] for vendor in vendors]
             inputs = (cards, drivers, parts.daemons.known(record))

@@ -11,6 +11,7 @@ from dra_plugin.node.inventory import Inventory
 from dra_plugin.node.ledger import Ledger
 from dra_plugin.node.locks import Locks
 from dra_plugin.node.records import ClaimRecord
+from partition.vfio.passthrough import Passthrough
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Parts:
     daemons: Daemons
     admission: Admission
     claim_locks: Locks
+    passthrough: Passthrough
 
     def is_running(self, record: ClaimRecord) -> bool:
         """Whether the kubelet has been given this claim's devices in this boot, so that pods may use them."""

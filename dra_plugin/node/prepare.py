@@ -9,6 +9,7 @@ from dra_plugin.model.refusal import Reason, Refusal, quoted
 from dra_plugin.model.rules import Board, Conflict, Seat
 from dra_plugin.model.terms import Policy
 from dra_plugin.model.usage import with_usage
+from dra_plugin.node.cdi import vendors_needed
 from dra_plugin.node.inventory import Slot
 from dra_plugin.node.parts import Parts
 from dra_plugin.node.records import ClaimRecord
@@ -16,7 +17,7 @@ from dra_plugin.node.release import release
 from dra_plugin.threads import Deadline, in_parallel
 from partition.cards import Card, Placement
 from partition.errors import HardwareError
-from partition.vendor import Edits
+from partition.vendor import Edits, Vendor
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def prepare(
         # Its pods may be running: their processes are not foreign, and a failure undoes nothing.
         with parts.inventory.locks.hold(earlier.cards, deadline):
             stakes = _read(parts, earlier)
-            _provide(parts, earlier, stakes, _driver_edits(stakes), policy.pinned, deadline)
+            _provide(parts, earlier, stakes, _driver_edits(earlier, stakes), policy.pinned, deadline)
         return earlier
 
     while True:
@@ -110,7 +111,9 @@ def _prepare_new(
     for holding in record.holdings:
         if not holding.admin:
             parts.hardware.check_available(cards[holding.card], holding, pinned)
-    drivers = _driver_edits(stakes)  # first, so that no card is changed for a claim that lacks them
+    passed = [s for s in stakes if any(h.vfio and h.card == s.card.address for h in record.holdings)]
+    in_parallel(lambda stake: parts.hardware.rebinding.check(stake.slot, stake.card, deadline), passed)
+    drivers = _driver_edits(record, stakes)  # first, so that no card is changed for a claim that lacks them
     parts.daemons.clear_for(record, deadline)
     parts.ledger.put(record)
     try:
@@ -124,8 +127,12 @@ def _prepare_new(
             parts.cluster.warn(record.ref, "MPSFallbackToTimeSlicing", message)
 
 
-def _driver_edits(stakes: list[_Stake]) -> list[Edits]:
-    return [vendor.driver_edits() for vendor in dict.fromkeys(stake.slot.vendor for stake in stakes)]
+def _driver_edits(record: ClaimRecord, stakes: list[_Stake]) -> list[Edits]:
+    return [vendor.driver_edits() for vendor in vendors_needed(record, _cards(stakes))]
+
+
+def _cards(stakes: list[_Stake]) -> dict[str, tuple[Vendor, Card]]:
+    return {stake.card.address: (stake.slot.vendor, stake.card) for stake in stakes}
 
 
 def _provide(
@@ -144,8 +151,7 @@ def _provide(
             raise outcome.failures[placement]
         return replace(stake, card=outcome.card)
 
-    done = in_parallel(provide, stakes)
-    cards = {stake.card.address: (stake.slot.vendor, stake.card) for stake in done}
+    cards = _cards(in_parallel(provide, stakes))
     daemon = parts.daemons.ensure(record, cards, deadline)
     parts.specs.write(record, cards, drivers, daemon)
     parts.ledger.mark_complete(record.uid, daemon.run_id if daemon else "")

@@ -7,17 +7,19 @@ a change of meaning needs a new version. There is no checksum, since adding a fi
 import json
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from dra_plugin.model.claims import ClaimRef
+from dra_plugin.model.faults import Condition
 from dra_plugin.model.holdings import Holder, Holding
 from dra_plugin.model.names import card_name
 from dra_plugin.model.refusal import quoted
 from dra_plugin.node.files import TEMPORARY, sync_folder, write_atomically
+from partition.cards import Card
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,10 @@ class ClaimRecord:
         return ClaimRef(self.namespace, self.name, self.uid)
 
     @property
+    def is_from_template(self) -> bool:
+        return self.name_in_pod not in ("", self.name)
+
+    @property
     def cards(self) -> list[str]:
         return sorted({holding.card for holding in self.holdings})
 
@@ -65,6 +71,16 @@ class CardRecord:
     baseline_compute_mode: int | None = None
     baseline_time_slice: str | None = None
     time_slice: str | None = None  # what was set; the card is too slow to ask at every poll
+    # The rest holds within this boot.
+    condition: Condition = field(default_factory=Condition)
+    earlier_drivers: dict[str, str | None] = field(default_factory=dict)  # by function, until restored
+    baseline_persistent: bool = False
+    description: Card | None = None  # for when the driver cannot see it
+
+    @property
+    def is_away(self) -> bool:
+        """From before the first step of a passthrough until after the last of its undoing."""
+        return bool(self.earlier_drivers)
 
     @property
     def key(self) -> str:

@@ -39,10 +39,10 @@ def rebuild_unreadable(parts: Parts, deadline: Deadline) -> None:
 
 def _restore(parts: Parts, ref: ClaimRef, claim: Json, holdings: tuple[Holding, ...], policy: Policy) -> None:
     cards = parts.inventory.cards()
-    resolved = None
+    resolved, lenient = None, replace(policy, allow_burst=True, vfio=True, vfio_namespaces=frozenset())
     if all(holding.card in cards for holding in holdings):
         with contextlib.suppress(Refusal):  # what was allowed when it was prepared still stands
-            resolved = with_usage(claim, holdings, cards, replace(policy, allow_burst=True))
+            resolved = with_usage(claim, holdings, cards, lenient)
     record = ClaimRecord(ref.uid, ref.namespace, ref.name, resolved or holdings, parts.hardware.boot_id)
     parts.ledger.replace_unreadable(ref.uid, replace(record, name_in_pod=name_in_pod(claim)))
     # Without its limits it holds its devices, but gets no spec until it is prepared again.

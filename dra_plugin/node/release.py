@@ -42,7 +42,7 @@ def release(parts: Parts, record: ClaimRecord, pinned: bool, deadline: Deadline)
 
 
 def _mark(parts: Parts, record: ClaimRecord) -> None:
-    if any(holding.strategy or _owns_partition(parts, record, holding) for holding in record.holdings):
+    if any(holding.strategy or _owns_change(parts, record, holding) for holding in record.holdings):
         try:
             parts.ledger.put(record)
             return
@@ -54,11 +54,11 @@ def _mark(parts: Parts, record: ClaimRecord) -> None:
 def _free(
     parts: Parts, record: ClaimRecord, address: str, pinned: bool, deadline: Deadline
 ) -> dict[Holding, HardwareError]:
-    """Converge one card; returns the holdings whose partitions may still be on it."""
+    """Converge one card; returns the holdings whose changes may still be on it."""
     holdings = [h for h in record.holdings if h.card == address and not h.admin]
-    owned = [h for h in holdings if _owns_partition(parts, record, h)]
+    owned = [h for h in holdings if _owns_change(parts, record, h)]
     slot = parts.inventory.slot(address)
-    if slot is None or not holdings or slot.pci.driver is None:
+    if slot is None or not holdings or (slot.pci.driver is None and not any(h.vfio for h in owned)):
         return {}  # partitions end with the driver
     if slot.problem and not owned:
         return {}
@@ -67,10 +67,13 @@ def _free(
         mine = {p: h for h in owned if (p := placement_named(card, h.device))}
         outcome = parts.hardware.converge(slot, card, set(mine), pinned, deadline)
     except HardwareError as error:
-        return dict.fromkeys(owned, error)
-    return {mine[p]: error for p, error in outcome.failures.items() if p in mine}
+        failures = dict.fromkeys(owned, error)
+    else:
+        failures = {mine[p]: error for p, error in outcome.failures.items() if p in mine}
+    # The card's own record has the way back from vfio-pci, and keeps it out of service until then.
+    return {h: error for h, error in failures.items() if not (h.vfio and isinstance(error, Unreachable))}
 
 
-def _owns_partition(parts: Parts, record: ClaimRecord, holding: Holding) -> bool:
+def _owns_change(parts: Parts, record: ClaimRecord, holding: Holding) -> bool:
     this_boot = record.boot_id == parts.hardware.boot_id
-    return this_boot and holding.is_partition and not (holding.admin or holding.keep)
+    return this_boot and (holding.vfio or (holding.is_partition and not (holding.admin or holding.keep)))

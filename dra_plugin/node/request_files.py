@@ -1,41 +1,42 @@
-"""The JSON file per request that tells a workload what it really got."""
+"""The JSON files per request that tell a workload what it really got."""
 
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from dra_plugin.model.claims import Json
+from dra_plugin.model.devices import attributes
 from dra_plugin.model.holdings import Enforcement, Holding, enforcement
-from dra_plugin.model.names import placement_named
+from dra_plugin.model.names import DRIVER, placement_named
+from dra_plugin.model.offers import Offer
 from dra_plugin.node.files import has_content, write_atomically
 from dra_plugin.node.records import ClaimRecord
 from partition.cards import Card
 from partition.vendor import Mount
 
 _IN_CONTAINER = "/var/run/gpu-dra"
+_METADATA_IN_CONTAINER = "/var/run/kubernetes.io/dra-device-attributes"
 _MAX_CLAIM_IN_NAME = 180  # with a request's name, a file name stays under 255 bytes
 
 
 class RequestFiles:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, pool: str) -> None:
+        self._pool = pool
         self._folder = folder
         folder.mkdir(parents=True, exist_ok=True)
 
-    def write(self, record: ClaimRecord, cards: Mapping[str, Card]) -> dict[str, Mount]:
-        """Returns each request's mount. Its name has the claim too: two often use one request name."""
-        mounts = {}
+    def write(self, record: ClaimRecord, cards: Mapping[str, Card]) -> dict[str, tuple[Mount, ...]]:
+        """Returns each request's mounts. Their names have the claim too: two often use one request name."""
+        mounts: dict[str, tuple[Mount, ...]] = {}
         claim = (record.name_in_pod or record.name)[:_MAX_CLAIM_IN_NAME]
         for index, request in enumerate(dict.fromkeys(h.parent_request for h in record.holdings)):
-            devices = [
-                _describe(h, cards[h.card], record.holder.thread_percent)
-                for h in record.holdings
-                if h.parent_request == request
-            ]
-            data = json.dumps({"granted": True, "reason": "", "devices": devices}, indent=2).encode() + b"\n"
-            path = self._folder / f"{record.uid}.{index}.json"
-            if not has_content(path, data):
-                write_atomically(path, data, 0o644, durable=False)
-            mounts[request] = Mount(str(path), f"{_IN_CONTAINER}/{claim}.{request}.json")
+            holdings = [h for h in record.holdings if h.parent_request == request]
+            devices = [_describe(h, cards[h.card], record.holder.thread_percent) for h in holdings]
+            path = self._write(f"{record.uid}.{index}", {"granted": True, "reason": "", "devices": devices})
+            mounts[request] = (Mount(path, f"{_IN_CONTAINER}/{claim}.{request}.json"),)
+            if any(holding.vfio for holding in holdings):
+                path = self._write(f"{record.uid}.{index}.metadata", self._metadata(record, holdings, cards))
+                mounts[request] += (Mount(path, _metadata_path(record, request)),)
         return mounts
 
     def remove(self, uid: str) -> None:
@@ -46,6 +47,46 @@ class RequestFiles:
         for path in self._folder.iterdir():
             if path.name.partition(".")[0] not in uids:
                 path.unlink(missing_ok=True)
+
+    def _write(self, name: str, content: Json) -> str:
+        path, data = self._folder / f"{name}.json", json.dumps(content, indent=2).encode() + b"\n"
+        if not has_content(path, data):
+            write_atomically(path, data, 0o644, durable=False)
+        return str(path)
+
+    def _metadata(self, record: ClaimRecord, holdings: list[Holding], cards: Mapping[str, Card]) -> Json:
+        """Kubernetes' device metadata file, in which KubeVirt finds the PCI address."""
+        devices = [
+            {
+                "driver": DRIVER,
+                "pool": self._pool,
+                "name": h.device,
+                "attributes": attributes(cards[h.card], Offer(cards[h.card].whole)),
+            }
+            for h in holdings
+            if h.vfio
+        ]
+        return {
+            "apiVersion": "metadata.resource.k8s.io/v1alpha1",
+            "kind": "DeviceMetadata",
+            "metadata": {
+                "name": record.name,
+                "namespace": record.namespace,
+                "uid": record.uid,
+                "generation": 1,
+            },
+            **({"podClaimName": record.name_in_pod} if record.is_from_template else {}),
+            "requests": [{"name": holdings[0].parent_request, "devices": devices}],
+        }
+
+
+def _metadata_path(record: ClaimRecord, request: str) -> str:
+    claim = (
+        f"resourceclaimtemplates/{record.name_in_pod}"
+        if record.is_from_template
+        else f"resourceclaims/{record.name}"
+    )
+    return f"{_METADATA_IN_CONTAINER}/{claim}/{request}/{DRIVER}-metadata.json"
 
 
 def _describe(holding: Holding, card: Card, thread_percent: int | None) -> Json:
@@ -59,7 +100,7 @@ def _describe(holding: Holding, card: Card, thread_percent: int | None) -> Json:
         "gpuUUID": card.uuid,
         "pciAddress": card.address,
         "partitionProfile": placement.profile,
-        "strategy": holding.strategy,
+        "strategy": "vfio" if holding.vfio else holding.strategy,
         "sharePercent": usage.percent if usage else 100,
         "memoryMiB": usage.memory_mib if usage else placement.memory_mib,
         "memoryLimitMiB": None if enforced is Enforcement.NONE else limit,

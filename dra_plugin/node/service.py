@@ -5,13 +5,15 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from prometheus_client import Histogram
 
 from dra_plugin import metrics
 from dra_plugin.model.claims import ClaimRef, PreparedDevice, holdings_of, name_in_pod
+from dra_plugin.model.device_health import DeviceHealth
+from dra_plugin.model.faults import XidRules, describe
 from dra_plugin.model.holdings import Holding
 from dra_plugin.model.offers import CardOffers, offers_of
 from dra_plugin.model.refusal import Reason, Refusal
@@ -22,12 +24,15 @@ from dra_plugin.node.cdi import Specs, cdi_id
 from dra_plugin.node.cluster import Cluster
 from dra_plugin.node.daemons import Daemons
 from dra_plugin.node.hardware import Hardware
+from dra_plugin.node.health import HealthLog
+from dra_plugin.node.health_report import health_report
 from dra_plugin.node.housekeeping import Housekeeping
 from dra_plugin.node.inventory import Inventory
 from dra_plugin.node.ledger import Ledger
 from dra_plugin.node.locks import Locks
 from dra_plugin.node.parts import Parts
 from dra_plugin.node.prepare import prepare
+from dra_plugin.node.rebinding import Rebinding
 from dra_plugin.node.records import ClaimRecord
 from dra_plugin.node.recovery import rebuild_unreadable
 from dra_plugin.node.release import release
@@ -39,6 +44,7 @@ from partition.errors import HardwareError
 from partition.host import Host
 from partition.mps.client import Supervisor
 from partition.vendor import Vendor
+from partition.vfio.passthrough import Passthrough
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +60,7 @@ class Settings:
     poll_interval_s: float
     release_grace_s: float
     limit_hook: tuple[str, ...] = ()  # its path on the host, and its socket
+    xids: XidRules = field(default_factory=XidRules)
 
 
 class Node:
@@ -64,10 +71,11 @@ class Node:
         vendors: Sequence[Vendor],
         cluster: Cluster,
         supervisor: Supervisor,
+        passthrough: Passthrough,
         offers_changed: Callable[[], None],
         now: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`offers_changed` is called, from any thread, whenever they may have."""
+        """`offers_changed` is called, from any thread, whenever they or the health may have."""
 
         def changed() -> None:
             self.verdicts.wake.set()
@@ -81,14 +89,25 @@ class Node:
         self.kept_house = threading.Event()  # the CDI specs have been rewritten since the start
         ledger = Ledger(settings.state_dir / "claims", changed)
         cards = CardRecords(settings.state_dir / "cards", host.boot_id())
-        inventory = Inventory(Bus(host), vendors, cards, changed)
-        hardware = Hardware(host, inventory, ledger, cards)
-        specs = Specs(settings.cdi_dir, RequestFiles(settings.state_dir / "requests"), settings.limit_hook)
+        health = HealthLog(cards, ledger, cluster, settings.xids)
+        inventory = Inventory(Bus(host), vendors, cards, health, passthrough, changed)
+        hardware = Hardware(host, inventory, ledger, cards, Rebinding(passthrough, inventory, cards))
+        request_files = RequestFiles(settings.state_dir / "requests", settings.pool)
+        specs = Specs(settings.cdi_dir, request_files, settings.limit_hook, passthrough)
         daemons = Daemons(supervisor, ledger, cluster, hardware.boot_id)
         admission = Admission(settings.pool, inventory, ledger, hardware, changed, now)
         self.verdicts = Verdicts(admission, cluster, offers_changed)
         self.parts = Parts(
-            settings.pool, cluster, inventory, ledger, hardware, specs, daemons, admission, Locks("claim")
+            settings.pool,
+            cluster,
+            inventory,
+            ledger,
+            hardware,
+            specs,
+            daemons,
+            admission,
+            Locks("claim"),
+            passthrough,
         )
 
     def start(self, loops: Loops) -> None:
@@ -115,17 +134,22 @@ class Node:
                     for seat in board.seats(card.address)
                     if seat.holding.offered_strategy or not parts.ledger.is_orphan(seat.holder.uid)
                 ]
-                offered.append(offers_of(card, not slot.problem, seats, terms, closed))
+                in_service = not (slot.problem or parts.hardware.is_stranded(card))
+                offered.append(offers_of(card, in_service, seats, terms, closed, slot.faults))
         return offered
 
     def offers_published(self) -> None:
         """The API server has stored what `offers` last returned."""
         self.parts.admission.note_published(self._in_offers)
 
+    def health(self) -> list[DeviceHealth]:
+        return health_report(self.parts)
+
     def summary(self) -> str:
         slots = self.parts.inventory.slots()
         lines = (
-            f"{s.pci.address}: {s.problem or (s.card and s.card.product_name) or 'not read yet'}"
+            f"{s.pci.address}: "
+            + str(s.problem or describe(s.faults) or (s.card.product_name if s.card else "not read yet"))
             for s in slots
         )
         return "\n".join(lines) or "no GPU on this node"
@@ -198,7 +222,7 @@ class Node:
             log.warning("Could not %s %s: %s", verb, subject, refusal)
             raise refusal from None
         finally:
-            kind = max((holding.kind for holding in holdings), default="none")  # sharing first, then mig
+            kind = max((holding.kind for holding in holdings), default="none")  # vfio, sharing, then mig
             histogram.labels(kind, result).observe(time.monotonic() - started)
 
     def _as_refusal(self, error: Exception) -> Refusal:

@@ -9,7 +9,7 @@ import shutil
 import stat
 from pathlib import Path
 
-from partition.mps import linux
+from partition import linux
 
 # Of a socket address's 107 bytes, the rest goes to the daemon's name and the folders below it.
 MAX_BASE_LENGTH = 48

@@ -10,7 +10,7 @@ import stat
 import sys
 from typing import Any
 
-from partition.mps import linux
+from partition import linux
 
 _MEMORY_MAJOR = 1
 _MEMORY_MINORS = {"null": 3, "zero": 5, "full": 7, "random": 8, "urandom": 9}

@@ -1,26 +1,27 @@
 """The `Vendor` for NVIDIA cards."""
 
 import os
-import threading
-import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import cast
 
+from partition import pci_names
 from partition.cards import Card, PciDevice, Placement
 from partition.discovery import drm_nodes
-from partition.errors import HardwareError, Hung, NoDriver, Unreachable
-from partition.host import Host
-from partition.nvidia import device_nodes, time_slicing
+from partition.errors import HardwareError, NoDriver, Unfit
+from partition.health import Health
+from partition.host import Host, read_text
+from partition.nvidia import device_nodes, smi, time_slicing
 from partition.nvidia.driver_files import DriverFiles, link_hook
+from partition.nvidia.sessions import Sessions
 from partition.nvidia.target import Target
-from partition.vendor import Edits
-from partition.worker import Worker
+from partition.vendor import DeviceNode, Edits
 
 _VENDOR_ID = 0x10DE
 # NVML calls have been seen to take 10 s under load, and the kubelet waits for 45.
 _CALL_DEADLINE_S = 30.0
-# An NVML session keeps its first view of the cards: only a new one sees a card that has come back.
-_RETRY_SESSION_S = 30.0
-_EXIT_WAIT_S = 2.0
+_PERSISTENCED = "nvidia-persiste"  # the kernel cuts a name at 15 bytes
 _FIRST_WITH_MEMORY_LIMITS = 615
 
 
@@ -36,17 +37,21 @@ class Nvidia:
         self._host = host
         self._hook = hook
         self._has_limit_hook = has_limit_hook
-        self._call_deadline_s = call_deadline_s
-        self._lock = threading.Lock()
-        self._worker: Worker | None = None
-        self._loaded: object = None
-        self._hung: dict[str, Worker] = {}  # by the address of the card that it hung on
+        self._sessions = Sessions(host, call_deadline_s)
 
     def recognises(self, device: PciDevice) -> bool:
         return device.vendor_id == _VENDOR_ID
 
-    def read(self, device: PciDevice) -> Card:
-        return self._card_call("read", device)
+    def examine(self, device: PciDevice, aside: bool = False) -> tuple[Card | None, Health]:
+        card, health = cast(tuple[Card | None, Health], self._call("examine", device, aside=aside))
+        return card, replace(health, events=self._sessions.rescued_events(device.address) + health.events)
+
+    def watch(self, deaf: Callable[[], None]) -> None:
+        self._sessions.on_ended = deaf
+
+    def describe_unseen(self, device: PciDevice) -> Card:
+        name = pci_names.product_name(self._host, "NVIDIA", device)
+        return Card.unseen(device, "nvidia", name, self._host.bare_metal)
 
     def set_partitioned(self, card: Card, enabled: bool) -> Card:
         return self._card_call("set_mode", card.pci, enabled)
@@ -61,10 +66,12 @@ class Nvidia:
         return self._card_call("set_compute_mode", card.pci, mode)
 
     def time_slice(self, card: Card) -> str:
-        return time_slicing.read(DriverFiles(self._host), card)
+        with self._sessions.gate.passing():
+            return time_slicing.read(DriverFiles(self._host), card)
 
     def set_time_slice(self, card: Card, length: str) -> None:
-        time_slicing.write(DriverFiles(self._host), card, length)
+        with self._sessions.gate.passing():
+            time_slicing.write(DriverFiles(self._host), card, length)
 
     def device_uuid(self, card: Card, placement: Placement) -> str:
         return str(self._call("partition_uuid", card.pci, placement)) if placement.is_partition else card.uuid
@@ -106,32 +113,54 @@ class Nvidia:
             nodes.append(device_nodes.capability_node(self._host, "mig/monitor"))
         return Edits(nodes=tuple(nodes))
 
+    def check_can_leave(self, card: Card) -> None:
+        modeset = read_text(self._host.sys / "module/nvidia_drm/parameters/modeset")
+        if modeset in ("Y", "1") and drm_nodes(self._host, card.address):
+            raise Unfit(
+                f"nvidia_drm holds card {card.address} from inside the kernel; "
+                "load that module with modeset=0, or not at all"
+            )
+
+    def card_nodes(self, card: Card) -> list[DeviceNode]:
+        return [device_nodes.card_node(self._host, card)]
+
+    def lets_go(self, pid: int) -> bool:
+        return self._host.parent_of(pid) == os.getpid() or self._host.process_name(pid) == _PERSISTENCED
+
+    def let_go(self) -> AbstractContextManager[None]:
+        return self._sessions.let_go()
+
+    def is_persistent(self, card: Card) -> bool:
+        return bool(self._call("is_persistent", card.pci))
+
+    def set_persistent(self, card: Card, enabled: bool) -> None:
+        """Only nvidia-smi can tell nvidia-persistenced to let go, and that fails on a card that returns."""
+        files = DriverFiles(self._host)
+        if not enabled and files.persistenced_socket():
+            with self._sessions.gate.passing():
+                failure = f"turning off persistence mode on card {card.address} failed"
+                smi.run(files, failure, "-i", card.address, "-pm", "0", with_persistenced=True)
+        self._call("set_persistent", card.pci, enabled)
+
     def close(self) -> None:
-        with self._lock:
-            if self._worker:
-                self._worker.retire()
+        self._sessions.close()
 
     def _card_call(self, function: str, device: PciDevice, *args: object) -> Card:
         return cast(Card, self._call(function, device, *args))
 
-    def _call(self, function: str, device: PciDevice, *args: object) -> object:
+    def _call(self, function: str, device: PciDevice, *args: object, aside: bool = False) -> object:
         if device.driver != "nvidia":
             bound = f"is bound to {device.driver}, not to nvidia" if device.driver else "has no driver bound"
             raise NoDriver(f"card {device.address} {bound}")
-        if (hung := self._hung.get(device.address)) and not hung.wait_for_end(_EXIT_WAIT_S):
-            raise Hung(f"an earlier call on card {device.address} is still stuck in the driver")
-        files, library, worker = self._current_worker()
+        try:
+            files = DriverFiles(self._host)
+            library = str(files.nvml())
+        except NoDriver:
+            self.close()
+            raise
         has_mps = files.program("nvidia-cuda-mps-control") is not None
         target = Target(library, device, self._host.bare_metal, has_mps, self._limits_memory(files))
-        try:
-            return worker.call(function, target, *args)
-        except Hung:
-            self._hung[device.address] = worker
-            raise
-        except Unreachable:
-            if time.monotonic() - worker.started > _RETRY_SESSION_S:
-                worker.retire()
-            raise
+        return self._sessions.call(function, target, *args, aside=aside)
 
     def _limits_memory(self, files: DriverFiles) -> bool:
         branch = files.version.partition(".")[0]
@@ -139,21 +168,3 @@ class Nvidia:
         return (
             self._has_limit_hook and new_enough and (self._host.sys / "fs/cgroup/cgroup.controllers").exists()
         )
-
-    def _current_worker(self) -> tuple[DriverFiles, str, Worker]:
-        """A worker for the driver that is loaded now."""
-        try:
-            files = DriverFiles(self._host)
-            library = files.nvml()
-            # The module's folder is made anew at each load, even of the same version.
-            loaded = (library, library.stat().st_ino, (self._host.sys / "module/nvidia").stat().st_ino)
-        except (NoDriver, OSError) as error:
-            self.close()
-            raise NoDriver(str(error)) from None
-        with self._lock:
-            if self._worker and loaded != self._loaded:
-                self._worker.retire()
-            if self._worker is None or self._worker.retired:
-                self._worker = Worker("partition.nvidia.nvml", self._call_deadline_s)
-                self._loaded = loaded
-            return files, str(library), self._worker

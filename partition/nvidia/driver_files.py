@@ -78,6 +78,10 @@ class DriverFiles:
     def program(self, name: str) -> str | None:
         return self._first(f"{folder}/{name}" for folder in _PROGRAM_FOLDERS)
 
+    def persistenced_socket(self) -> Path | None:
+        found = self._first(f"{folder}/nvidia-persistenced/socket" for folder in ("/run", "/var/run"))
+        return self._local(found) if found else None
+
     def edits(self, hook: str | None) -> Edits:
         libraries = list(self._libraries())
         for required in (f"libcuda.so.{self.version}", f"libnvidia-ml.so.{self.version}"):

@@ -10,8 +10,9 @@ from typing import Any
 import pynvml
 
 from partition.cards import Card, Instance, Placement
-from partition.errors import Busy, HardwareError, InUse, ModeFixed, NoDriver, Unreachable
-from partition.nvidia import mig
+from partition.errors import Busy, HardwareError, InUse, Lost, ModeFixed, NoDriver, Unreachable
+from partition.health import Event, Health
+from partition.nvidia import events, mig
 from partition.nvidia.mig import optional
 from partition.nvidia.profiles import Profile, placements
 from partition.nvidia.target import Target
@@ -33,9 +34,9 @@ _ERRORS: dict[int, type[HardwareError]] = {
     pynvml.NVML_ERROR_UNINITIALIZED: NoDriver,
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: NoDriver,
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: NoDriver,
-    pynvml.NVML_ERROR_GPU_IS_LOST: Unreachable,
+    pynvml.NVML_ERROR_GPU_IS_LOST: Lost,
     pynvml.NVML_ERROR_GPU_NOT_FOUND: Unreachable,
-    pynvml.NVML_ERROR_RESET_REQUIRED: Unreachable,
+    pynvml.NVML_ERROR_RESET_REQUIRED: Lost,
 }
 # Success with the mode unchanged also means that it waits for a reset.
 _NEEDS_RESET = (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -47,16 +48,35 @@ _opened = False
 _described: dict[tuple[str, bool], tuple[Card, tuple[Profile, ...]]] = {}
 
 
-def read(target: Target) -> Card:
-    with _device(target, "reading", otherwise=Unreachable) as device:
-        return _read(target, device)
+def examine(target: Target) -> tuple[Card | None, Health]:
+    try:
+        with _device(target, "reading", otherwise=Unreachable) as device:
+            return _read(target, device), events.health(target.pci.address, device)
+    except Lost as error:
+        return None, Health(events.take(target.pci.address), lost=str(error))
+
+
+def queued_events() -> dict[str, tuple[Event, ...]]:
+    return events.take_all()
+
+
+def is_persistent(target: Target) -> bool:
+    with _device(target, "reading the persistence mode of") as device:
+        return bool(optional(pynvml.nvmlDeviceGetPersistenceMode, device))
+
+
+def set_persistent(target: Target, enabled: bool) -> None:
+    with _device(target, "setting the persistence mode of") as device:
+        pynvml.nvmlDeviceSetPersistenceMode(device, int(enabled))
 
 
 def set_mode(target: Target, enabled: bool) -> Card:
     action = f"switching MIG {'on' if enabled else 'off'} on"
     with _device(target, action) as before:
+        events.unwatch(target.pci.address)
         status = _request_mode(before, enabled)
         device = _handle(target)  # the request may have reset the card
+        events.watch(target.pci.address, device)
         current, pending = pynvml.nvmlDeviceGetMigMode(device)
         if bool(current) == enabled:
             return _read(target, device)
@@ -149,7 +169,8 @@ def _handle(target: Target) -> Any:
         return pynvml.nvmlDeviceGetHandleByPciBusId(target.pci.address)
     except pynvml.NVMLError as error:
         # A card that has fallen off the bus often gives Unknown Error here, not GPU is lost.
-        kind = NoDriver if _ERRORS.get(error.value) is NoDriver else Unreachable
+        kind = Lost if error.value == pynvml.NVML_ERROR_UNKNOWN else _ERRORS.get(error.value, Unreachable)
+        kind = kind if issubclass(kind, Unreachable) else Unreachable
         raise kind(f"NVML cannot open card {target.pci.address}: {error} (NVML {error.value})") from None
 
 

@@ -41,7 +41,7 @@ def as_from_1_35(spec):
 def test_a_server_that_refuses_counters_beside_devices_gets_the_split_layout():
     server = Server(as_from_1_35)
     assert (probe_terms(server, "node", "uid", Policy()), server.stored) == (
-        Terms(Policy(), Layout.SPLIT, True, True),
+        Terms(Policy(), Layout.SPLIT, True, True, True),
         {},
     )
 

@@ -8,8 +8,10 @@ from pathlib import Path
 import grpc
 import pytest
 
+from dra_plugin.kubelet.health_service import HealthService
 from dra_plugin.kubelet.plugin import KubeletPlugin, SocketError, plugin_dir
 from dra_plugin.model.claims import PreparedDevice
+from dra_plugin.model.device_health import DeviceHealth
 from dra_plugin.model.refusal import Reason, Refusal
 from tests.support.waiting import eventually
 
@@ -30,6 +32,8 @@ class Driver:
     def __init__(self):
         self.entered = threading.Event()
         self.proceed = threading.Event()
+        self.devices = [DeviceHealth("node-1", "card", True)]
+        self.health = HealthService(lambda: self.devices, resend_s=0.2)
 
     def prepare(self, ref, deadline):
         self.unprepare(ref, deadline)
@@ -49,8 +53,9 @@ def served():
         root, driver = Path(folder), Driver()
         (root / "plugins_registry").mkdir()
         plugin_dir(root).mkdir(parents=True)
-        plugin = KubeletPlugin(root, driver, lambda: None)
+        plugin = KubeletPlugin(root, driver, driver.health, lambda: None)
         plugin.start()
+        driver.socket = f"unix:{plugin_dir(root)}/dra.sock"
 
         def call(method, request):
             socket = (
@@ -69,7 +74,8 @@ def test_registration_names_the_driver_and_its_socket(served):
     plugin, _, call = served
     info = call("/pluginregistration.Registration/GetInfo", b"")
     assert info.startswith(field(1, "DRAPlugin") + field(2, "gpu.deckhouse.io"))
-    assert info.endswith(b"/plugins/gpu.deckhouse.io/dra.sock" + field(4, "v1.DRAPlugin"))
+    versions = ("v1.DRAPlugin", "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
+    assert info.endswith(b"/plugins/gpu.deckhouse.io/dra.sock" + b"".join(field(4, v) for v in versions))
     assert not plugin.registered
     call("/pluginregistration.Registration/NotifyRegistrationStatus", b"\x08\x01")
     assert plugin.registered
@@ -104,10 +110,25 @@ def test_stopping_lets_a_running_call_finish(served):
     assert b"a/b=c" in running.result()
 
 
+@pytest.mark.parametrize("package", ["v1", "v1alpha1"])
+def test_health_is_sent_at_once_again_unchanged_and_on_a_change_until_the_plugin_stops(served, package):
+    plugin, driver, _ = served
+    card = field(1, field(1, "node-1"), field(2, "card"))
+    with grpc.insecure_channel(driver.socket) as channel:
+        stream = channel.unary_stream(f"/{package}.DRAResourceHealth/NodeWatchResources")(b"", timeout=30)
+        assert all(card + b"\x10\x01\x18" in next(stream) for _ in range(2))
+        driver.devices = [DeviceHealth("node-1", "card", False, "Xid 79")]
+        driver.health.wake()
+        assert next(report for report in stream if card + b"\x10\x02" in report).endswith(field(5, "Xid 79"))
+        plugin.stop(60)
+        list(stream)
+        assert stream.code() is grpc.StatusCode.OK
+
+
 def test_a_wrong_or_overlong_kubelet_root_is_named(tmp_path):
     root = tmp_path / ("x" * 80)
     with pytest.raises(SocketError, match="is --kubelet-root right"):
-        KubeletPlugin(root, Driver(), lambda: None).start()
+        KubeletPlugin(root, Driver(), HealthService(list), lambda: None).start()
     (root / "plugins_registry").mkdir(parents=True)
     with pytest.raises(SocketError, match="over 107 bytes"):
-        KubeletPlugin(root, Driver(), lambda: None).start()
+        KubeletPlugin(root, Driver(), HealthService(list), lambda: None).start()

@@ -86,3 +86,8 @@ def test_the_supervisor_runs_beside_the_plugin_and_is_never_replaced_by_an_upgra
         assert supervisor[field] == plugin[field]
     assert supervisor["automountServiceAccountToken"] is False
     assert found["gpu-dra-mps-supervisor"]["updateStrategy"] == {"type": "OnDelete"}
+
+
+def test_sysfs_is_writable_below_the_read_only_host(helm):
+    mounts = {each["mountPath"]: each.get("readOnly", False) for each in container(helm)["volumeMounts"]}
+    assert (mounts["/host"], mounts["/host/sys"]) == (True, False)

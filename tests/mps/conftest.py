@@ -12,7 +12,7 @@ from tests.support.supervisor import running_supervisor
 # user cannot enter pytest's folders.
 AS_TENANT = """
 import os, sys
-from partition.mps import linux
+from partition import linux
 shm, program, *arguments = sys.argv[1:]
 linux.unshare_mounts()
 linux.mount("none", "/", flags=linux.RECURSIVE | linux.SLAVE)

@@ -13,6 +13,7 @@ from dra_plugin.node.cdi import Specs
 from dra_plugin.node.records import CardRecord, ClaimRecord, Store
 from partition.nvidia.adapter import Nvidia
 from tests.support.claims import CARD, config, share
+from tests.support.killing import run_killed
 from tests.support.machine import layout
 from tests.support.node import NoDaemons
 from tests.support.waiting import eventually
@@ -28,34 +29,6 @@ EFFECTS = {
 }
 
 
-class Killed(BaseException):
-    """Passes every handler in the product, as a kill does."""
-
-
-def run_killed(step, action):
-    """Run `action`, and die right after its write or hardware call number `step`. False if it has fewer."""
-    counter = itertools.count()
-
-    def dying(original):
-        def method(*args):
-            result = original(*args)
-            if next(counter) == step:
-                raise Killed
-            return result
-
-        return method
-
-    with pytest.MonkeyPatch.context() as patch:
-        for kind, names in EFFECTS.items():
-            for name in names:
-                patch.setattr(kind, name, dying(getattr(kind, name)))
-        try:
-            action()
-        except Killed:
-            return True
-    return False
-
-
 @pytest.mark.parametrize("then", ["prepare", "release", "reboot"])
 def test_a_kill_after_any_step_of_prepare_and_release_ends_in_agreement(node, sim, then):
     ref = node.allocate("a", SMALL)
@@ -65,7 +38,7 @@ def test_a_kill_after_any_step_of_prepare_and_release_ends_in_agreement(node, si
         node.unprepare(ref)
 
     for step in itertools.count():
-        if not run_killed(step, both):
+        if not run_killed(EFFECTS, step, both):
             break
         node.reboot() if then == "reboot" else node.restart()
         if then != "release":
@@ -91,7 +64,7 @@ def test_a_kill_after_any_step_of_a_share_leaves_no_daemon_or_setting_behind(nod
     shared = state()
     node.unprepare(ref)
     for step in itertools.count():
-        if not run_killed(step, lambda: (node.prepare(ref), node.unprepare(ref))):
+        if not run_killed(EFFECTS, step, lambda: (node.prepare(ref), node.unprepare(ref))):
             break
         node.stop(close=False)
         node.start(vendor=node.vendor)

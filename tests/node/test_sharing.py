@@ -173,7 +173,6 @@ def test_prepare_enforces_every_rule_and_names_no_other_tenant(node, second, nam
         ),
         (MPS, mps_config(defaultActiveThreadPercentage=26), "26% is above the 25% reserved"),
         (MPS, [config("GpuConfig", memoryLimit="80%")], "65247Mi is above the 20389Mi reserved"),
-        (MPS, [config("VfioDeviceConfig")], "has no passthrough"),
     ],
 )
 def test_configuration_that_cannot_hold_is_refused(sim, start_node, device, configs, message):

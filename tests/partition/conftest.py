@@ -14,7 +14,7 @@ def open_card():
         host = host or host_of(sim)
         adapters.append(Nvidia(host, hook))
         device = next(device for device in Bus(host).scan() if device.address == sim.addresses[0])
-        return adapters[-1], adapters[-1].read(device)
+        return adapters[-1], adapters[-1].examine(device)[0]
 
     yield open_first
     for adapter in adapters:

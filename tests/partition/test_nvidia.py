@@ -61,7 +61,7 @@ def test_a_card_that_will_not_list_its_processes_does_not_pass_for_idle(simulate
     nvidia, card = open_card(sim)
     sim.fail("nvmlDeviceGetComputeRunningProcesses", 3)
     with pytest.raises(Unreachable, match="Not Supported"):
-        nvidia.read(card.pci)
+        nvidia.examine(card.pci)[0]
 
 
 def test_the_partition_of_a_virtual_gpu_is_never_removed(simulate, open_card):
@@ -80,9 +80,9 @@ def test_a_driver_that_hides_profiles_with_mig_off_shows_them_while_it_is_on(sim
     nvidia, card = open_card(sim)
     assert card.partitions == ()
     sim.set_mig(PCI, True)
-    assert len(nvidia.read(card.pci).partitions) == 25
+    assert len(nvidia.examine(card.pci)[0].partitions) == 25
     sim.set_mig(PCI, False)
-    assert nvidia.read(card.pci).partitions == ()
+    assert nvidia.examine(card.pci)[0].partitions == ()
 
 
 def test_encoders_are_reported_per_card_and_per_partition(cards):

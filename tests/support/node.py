@@ -1,10 +1,12 @@
 """The node's half of the plugin, over the simulator. Claims are handed to it directly."""
 
+import contextlib
 import copy
 import json
 import threading
 from pathlib import Path
 
+from dra_plugin.model.faults import XidRules
 from dra_plugin.model.names import card_name, device_name
 from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.model.terms import Layout, Policy, Terms
@@ -14,6 +16,7 @@ from dra_plugin.threads import Deadline, Loops
 from partition.errors import HardwareError
 from partition.mps.client import Daemon
 from partition.nvidia.adapter import Nvidia
+from partition.vfio.passthrough import Passthrough
 from tests.support.claims import DRIVER, POOL, allocated
 from tests.support.machine import host_of
 from tests.support.waiting import eventually
@@ -29,6 +32,8 @@ class Claims:
         self.reachable = True
         self.reads = []
         self.events = []
+        self.node_events = []
+        self.labels = {}
 
     def claim(self, ref, deadline):
         self._check()
@@ -56,6 +61,13 @@ class Claims:
 
     def warn(self, ref, reason, message, pods=()):
         self.events.append((ref.name, reason))
+
+    def tell_node(self, reason, message, is_warning=True):
+        self.node_events.append((reason, message))
+
+    def set_label(self, key, value):
+        self._check()
+        self.labels[key] = value
 
     def _check(self):
         if not self.reachable:
@@ -87,17 +99,33 @@ class NoDaemons:
 
 class RunningNode:
     def __init__(
-        self, sim, folder, layout=Layout.COMBINED, poll=NEVER_S, call_deadline_s=30, supervisor=None, **policy
+        self,
+        sim,
+        folder,
+        layout=Layout.COMBINED,
+        poll=NEVER_S,
+        call_deadline_s=30,
+        supervisor=None,
+        xids=None,
+        allow_vm=False,
+        **policy,
     ):
         self.sim = sim
         self.settings = Settings(
-            POOL, folder / "state", folder / "cdi", poll, GRACE_S, ("/limit-hook", "/socket")
+            POOL,
+            folder / "state",
+            folder / "cdi",
+            poll,
+            GRACE_S,
+            ("/limit-hook", "/socket"),
+            xids or XidRules(),
         )
         self.claims = Claims(
-            Terms(Policy(**policy), layout, consumable_capacity=True, binding_conditions=True)
+            Terms(Policy(**policy), layout, consumable_capacity=True, binding_conditions=True, taints=True)
         )
         self.supervisor = supervisor or NoDaemons()
         self.call_deadline_s = call_deadline_s
+        self.allow_vm = allow_vm
         self.now = 0.0
         self.watching = False
 
@@ -106,7 +134,14 @@ class RunningNode:
         self.loops = Loops()
         self.vendor = vendor or Nvidia(host, "/hook", self.call_deadline_s, has_limit_hook=True)
         self.node = Node(
-            self.settings, host, [self.vendor], self.claims, self.supervisor, lambda: None, lambda: self.now
+            self.settings,
+            host,
+            [self.vendor],
+            self.claims,
+            self.supervisor,
+            Passthrough(host, self.allow_vm, self.call_deadline_s),
+            lambda: None,
+            lambda: self.now,
         )
         self.node.parts.admission.reset(self.claims.by_name.values() if self.watching else [])
         self.housekeeping = Housekeeping(self.node.parts, GRACE_S, lambda: self.now)
@@ -161,7 +196,8 @@ class RunningNode:
         inventory = self.node.parts.inventory
         for slot in inventory.slots():
             try:
-                inventory.read(slot)
+                with inventory.locks.hold([slot.pci.address], Deadline(30)):
+                    inventory.read(slot)
             except HardwareError:
                 continue
 
@@ -217,6 +253,19 @@ class RunningNode:
             for o in c.offers
             if not (o.blocked or o.strategy)
         ]
+
+    def health(self, device):
+        self.poll()
+        return next(found.healthy for found in self.node.health() if found.device == device)
+
+    def workers(self):
+        """The processes that have this simulator's NVML loaded."""
+        found = []
+        for maps in Path("/proc").glob("[0-9]*/maps"):
+            with contextlib.suppress(OSError):
+                if f"{self.sim.root}/" in maps.read_text():
+                    found.append(maps.parent.name)
+        return found
 
     def records(self):
         return sorted(path.stem for path in (self.settings.state_dir / "claims").glob("*.json"))

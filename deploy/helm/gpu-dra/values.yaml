@@ -36,6 +36,22 @@ sharing:
   # Let a share's ceilings exceed what it reserves.
   allowBurst: true
 
+vfio:
+  # Let claims have a card rebound to vfio-pci.
+  enabled: false
+  # The only namespaces that may ask for that. Empty means all.
+  namespaces: []
+  # Waive the requirement of a bare-metal node.
+  allowVirtualMachines: false
+
+health:
+  # Xids that take a card out of service though they are listed as harmless, such as [31, 94].
+  fatalXids: []
+  # Further Xids that leave a card in service, such as [74, 144-150].
+  harmlessXids: []
+  # Taint a failed device, so that its pods are deleted. Needs the DRADeviceTaints feature gate.
+  evict: false
+
 # The MPS supervisor. A change here reaches a node only when the supervisor's pod there is deleted.
 mps:
   # The size of the /dev/shm that each daemon shares with its clients, in Mi, Gi or Ti. Only what is written takes memory.

@@ -52,6 +52,18 @@ spec:
               value: {{ .Values.dra.allowCrossNamespaceSharing | quote }}
             - name: GPU_DRA_ALLOW_BURST
               value: {{ .Values.sharing.allowBurst | quote }}
+            - name: GPU_DRA_VFIO
+              value: {{ .Values.vfio.enabled | quote }}
+            - name: GPU_DRA_VFIO_NAMESPACES
+              value: {{ join "," .Values.vfio.namespaces | quote }}
+            - name: GPU_DRA_VFIO_ALLOW_VIRTUAL_MACHINES
+              value: {{ .Values.vfio.allowVirtualMachines | quote }}
+            - name: GPU_DRA_FATAL_XIDS
+              value: {{ join "," .Values.health.fatalXids | quote }}
+            - name: GPU_DRA_HARMLESS_XIDS
+              value: {{ join "," .Values.health.harmlessXids | quote }}
+            - name: GPU_DRA_EVICT_ON_FAILURE
+              value: {{ .Values.health.evict | quote }}
             - name: GPU_DRA_POLL_INTERVAL
               value: {{ .Values.dra.pollInterval | quote }}
             - name: GPU_DRA_RELEASE_GRACE
@@ -86,7 +98,13 @@ spec:
               readOnly: true
               # A driver container may mount its files after the plugin has started.
               mountPropagation: HostToContainer
+            # Writable even with vfio off: a card that was passed through earlier must get its driver back.
+            - name: sys
+              mountPath: {{ printf "/host%s" (clean .Values.host.sysRoot) | quote }}
+              mountPropagation: HostToContainer
       volumes:
+        - name: sys
+          hostPath: {path: {{ clean .Values.host.sysRoot | quote }}, type: Directory}
         - name: registry
           hostPath: {path: {{ $registry | quote }}, type: Directory}
         - name: state

@@ -1,0 +1,69 @@
+"""The kubelet's health stream: the whole list at each change, and again before it goes stale."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import grpc
+
+from dra_plugin.kubelet.wire import health_pb2
+from dra_plugin.model.device_health import DeviceHealth
+
+# Best first. Their messages are the same on the wire.
+SERVICES = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
+
+_RESEND_S = 10.0  # the kubelet forgets a report after 30 s
+_MAX_STREAMS = 8  # each holds one of the threads that serve prepare
+_MAX_MESSAGE = 1024
+_STATUS = {None: health_pb2.UNKNOWN, True: health_pb2.HEALTHY, False: health_pb2.UNHEALTHY}
+
+
+class HealthService:
+    def __init__(self, report: Callable[[], list[DeviceHealth]], resend_s: float = _RESEND_S) -> None:
+        self._report = report
+        self._resend_s = resend_s
+        self._lock = threading.Lock()
+        self._streams: set[threading.Event] = set()
+        self._closed = False
+
+    def wake(self) -> None:
+        """The report may have changed."""
+        with self._lock:
+            for stream in self._streams:
+                stream.set()
+
+    def close(self) -> None:
+        """End the streams, which a stopping server would wait for."""
+        self._closed = True
+        self.wake()
+
+    def NodeWatchResources(
+        self, _request: object, context: grpc.ServicerContext
+    ) -> Iterator[health_pb2.NodeWatchResourcesResponse]:
+        wake = threading.Event()
+        with self._lock:
+            if len(self._streams) >= _MAX_STREAMS:
+                context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{_MAX_STREAMS} health streams are open")
+            self._streams.add(wake)
+        context.add_callback(wake.set)
+        sent, due = None, 0.0
+        try:
+            while context.is_active() and not self._closed:
+                report = self._report()
+                if report != sent or time.monotonic() >= due:
+                    sent, due = report, time.monotonic() + self._resend_s
+                    yield health_pb2.NodeWatchResourcesResponse(devices=map(_device, report))
+                wake.wait(due - time.monotonic())
+                wake.clear()
+        finally:
+            with self._lock:
+                self._streams.remove(wake)
+
+
+def _device(device: DeviceHealth) -> health_pb2.DeviceHealth:
+    return health_pb2.DeviceHealth(
+        device=health_pb2.DeviceIdentifier(pool_name=device.pool, device_name=device.device),
+        health=_STATUS[device.healthy],
+        last_updated_time=int(time.time()),
+        message=device.message[:_MAX_MESSAGE],
+    )

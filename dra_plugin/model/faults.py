@@ -1,0 +1,107 @@
+"""Which errors take a card or a partition out of service, and what brings it back."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from dra_plugin.model.names import device_name, placement_named
+from dra_plugin.model.refusal import quoted
+from partition.cards import Card, Placement
+from partition.health import Event, Health
+
+# NVIDIA's catalog ignores these or blames the application. So do its own plugins with 45 and 109, and 154
+# only announces a remedy. Where one of them does need a reset, the driver asks for it.
+_HARMLESS = (
+    "8, 11, 13, 25, 31, 32, 37-41, 43-45, 60, 63, 66-72, 75-77, 80, 82-86, 88, 89, 92-94, 96-107, 109, "
+    "121, 126-135, 137, 139, 141, 152-154, 157, 160, 161"
+)
+_MAX_XID = 999
+_MAX_FAULTS = 32
+
+
+class Cause(StrEnum):
+    XID = "xid"
+    MEMORY = "memory"
+    LOST = "lost"
+    DRIVER = "driver"
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: Cause
+    message: str
+    partition: str | None = None  # its device name; None for the whole card
+
+    def affects(self, card: Card, placement: Placement) -> bool:
+        where = self.partition and placement_named(card, self.partition)
+        return not where or bool(card.rivals(placement, [where]))
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Stored in card records, so a new field needs a default."""
+
+    faults: tuple[Fault, ...] = ()
+    was_down: bool = False  # lost, without a driver or awaiting a remedy: it cannot return unreset
+    odometer: int | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class XidRules:
+    """The operator's changes to the default, by which an Xid is fatal unless it is known to be harmless."""
+
+    fatal: frozenset[int] = frozenset()
+    harmless: frozenset[int] = frozenset()
+
+    def is_fatal(self, event: Event) -> bool:
+        if event.xid is None or event.xid in self.fatal:
+            return True
+        return event.xid not in self.harmless and event.xid not in _DEFAULT_HARMLESS
+
+
+def condition_after(before: Condition, health: Health, card: Card, rules: XidRules) -> Condition:
+    """No event says that a card is well again, so a fault stands until the card is seen to have been reset.
+
+    `card` has the instances that the events may name.
+    """
+    is_down = bool(health.lost or health.remedy)
+    restarted = health.odometer is not None and health.odometer < (before.odometer or 0)
+    faults = [] if (before.was_down or restarted) and not is_down else list(before.faults)
+    faults += (_fault(event, card) for event in health.events if rules.is_fatal(event))
+    # What follows finds the faults whose events came while nobody listened.
+    if health.memory_errors and not any(fault.cause is Cause.MEMORY for fault in faults):
+        faults.append(_fault(Event(xid=None), card))
+    if health.lost:
+        faults.append(Fault(Cause.LOST, "the driver has lost it"))
+    if health.remedy:
+        faults.append(Fault(Cause.DRIVER, f"the driver asks for {health.remedy}"))
+    # Those of the whole card first, so that the limit never drops them.
+    kept = sorted(dict.fromkeys(faults), key=lambda fault: fault.partition is not None)[:_MAX_FAULTS]
+    return Condition(tuple(kept), is_down, health.odometer if kept else None)
+
+
+def describe(faults: Sequence[Fault]) -> str:
+    return "; ".join(f"{f.message} on {f.partition}" if f.partition else f.message for f in faults[:4])
+
+
+def parse_xids(text: str) -> frozenset[int]:
+    xids: set[int] = set()
+    for word in re.split(r"[\s,]+", re.sub(r"\s*-\s*", "-", text)):
+        found = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", word)
+        if found and int(found[1]) <= int(found[2] or found[1]):
+            xids.update(range(int(found[1]), int(found[2] or found[1]) + 1))
+        elif word:
+            raise ValueError(f"{quoted(word)} is neither an Xid up to {_MAX_XID} nor a range such as 144-150")
+    return frozenset(xids)
+
+
+def _fault(event: Event, card: Card) -> Fault:
+    # An instance that is gone could have been anywhere.
+    named = (device_name(card, i.placement) for i in card.instances if i.id == event.instance_id)
+    if event.xid is None:
+        return Fault(Cause.MEMORY, "an uncorrectable memory error", next(named, None))
+    return Fault(Cause.XID, f"Xid {event.xid}", next(named, None))
+
+
+_DEFAULT_HARMLESS = parse_xids(_HARMLESS)

@@ -1,0 +1,104 @@
+"""Hands a card to vfio-pci and takes it back. What it had before is on disk ahead of the first change."""
+
+import contextlib
+import logging
+import time
+from dataclasses import replace
+
+from dra_plugin.node.card_records import CardRecords
+from dra_plugin.node.inventory import Inventory, Slot
+from dra_plugin.node.records import CardRecord
+from dra_plugin.threads import Deadline
+from partition.cards import Card
+from partition.errors import HardwareError
+from partition.vfio.functions import is_vfio
+from partition.vfio.passthrough import Passthrough, held_open
+
+log = logging.getLogger(__name__)
+
+# A failed prepare costs the pod a minute, and the holder may be a predecessor that is exiting.
+_PAUSES_S = (0.25, 1.0)
+
+
+class Rebinding:
+    """The caller holds the card's lock."""
+
+    def __init__(self, passthrough: Passthrough, inventory: Inventory, records: CardRecords) -> None:
+        self._passthrough = passthrough
+        self._inventory = inventory
+        self._records = records
+
+    def check(self, slot: Slot, card: Card, deadline: Deadline) -> None:
+        """Raise what would stop `give`, before anything is changed."""
+        self._passthrough.check(card.address)
+        if not card.passed_through:
+            slot.vendor.check_can_leave(card)
+        nodes = [] if card.passed_through else slot.vendor.card_nodes(card)
+        for pause in (*_PAUSES_S, None):
+            holders = self._passthrough.holders(card.address, nodes)
+            foreign = tuple(pid for pid in holders if not slot.vendor.lets_go(pid))
+            if not foreign:
+                return
+            if pause is None or pause >= deadline.left:
+                raise held_open(card.address, foreign)
+            time.sleep(pause)
+
+    def is_due(self, card: Card, wanted: bool) -> bool:
+        """Whether a rebind that was begun is unfinished, or no longer wanted."""
+        return self._records.get(card).is_away and not (wanted and is_vfio(card.pci.driver))
+
+    def give(self, slot: Slot, card: Card) -> Card:
+        vendor, record = slot.vendor, self._records.get(card)
+        if not record.is_away:
+            record = replace(
+                record,
+                description=card,
+                earlier_drivers=self._passthrough.drivers(card.address),
+                baseline_persistent=not card.passed_through and vendor.is_persistent(card),
+            )
+            self._records.put(record)
+        try:
+            if card.passed_through:
+                self._passthrough.bind(card.address)
+            else:
+                vendor.check_can_leave(card)
+                if vendor.is_persistent(card):
+                    vendor.set_persistent(card, False)
+                self._passthrough.bind(card.address, vendor.card_nodes(card), vendor.let_go)
+                log.info("Card %s is passed through", card.address)
+        except HardwareError:
+            self._read_again(slot)
+            raise
+        return self._inventory.read(slot)
+
+    def take_back(self, slot: Slot, card: Card) -> Card:
+        record = self._records.get(card)
+        if not record.is_away:
+            return card
+        try:
+            self._passthrough.restore(record.earlier_drivers)
+        except HardwareError:
+            self._read_again(slot)
+            raise
+        back = self._inventory.read(slot)
+        if not back.passed_through:
+            self._restore_settings(slot, back, record)
+        self._records.put_if_possible(
+            replace(self._records.get(back), earlier_drivers={}, baseline_persistent=False)
+        )
+        log.info("Card %s is back from passthrough", card.address)
+        return self._inventory.read(slot)
+
+    def _restore_settings(self, slot: Slot, card: Card, record: CardRecord) -> None:
+        """The driver has forgotten them. A card that lacks them is still better than none."""
+        try:
+            if record.baseline_persistent:
+                slot.vendor.set_persistent(card, True)
+            if record.description and record.description.compute_mode != card.compute_mode:
+                slot.vendor.set_compute_mode(card, record.description.compute_mode)
+        except HardwareError as error:
+            log.warning("Card %s is back without its earlier settings: %s", card.address, error)
+
+    def _read_again(self, slot: Slot) -> None:
+        with contextlib.suppress(HardwareError):  # noted in the slot
+            self._inventory.read(slot)

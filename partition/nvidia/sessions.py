@@ -1,0 +1,143 @@
+"""Decides which worker, and so which NVML session, serves a call.
+
+A session keeps its first view of the cards, and holds them open until it ends.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from partition.errors import HardwareError, Hung, InUse, Unreachable
+from partition.gate import Gate
+from partition.health import Event
+from partition.host import Host
+from partition.nvidia.target import Target
+from partition.worker import Worker
+
+_MODULE = "partition.nvidia.nvml"
+_RETRY_SESSION_S = 30.0
+_HUNG_EXIT_WAIT_S = 2.0
+_EXIT_WAIT_S = 10.0  # without persistence mode the driver shuts each card down as its last client leaves
+
+
+class Sessions:
+    def __init__(self, host: Host, call_deadline_s: float) -> None:
+        self.gate = Gate()  # whatever opens the driver passes it, nvidia-smi too
+        self.on_ended: Callable[[], None] = lambda: None
+        self._host = host
+        self._call_deadline_s = call_deadline_s
+        self._lock = threading.Lock()
+        self._worker: Worker | None = None
+        self._alive: list[Worker] = []
+        self._loaded: object = None
+        self._bound: set[tuple[str, int]] = set()  # the cards that the driver had when the worker started
+        self._opened: set[str] = set()
+        self._aside: set[str] = set()
+        self._hung: dict[str, Worker] = {}  # by the address of the card that it hung on
+        self._rescued: dict[str, tuple[Event, ...]] = {}
+
+    def call(self, function: str, target: Target, *args: object, aside: bool = False) -> object:
+        """`aside` uses a session that ends with the call, so that the card can be reset between calls."""
+        address = target.pci.address
+        if (hung := self._hung.get(address)) and not hung.wait_for_end(_HUNG_EXIT_WAIT_S):
+            raise Hung(f"an earlier call on card {address} is still stuck in the driver")
+        with self.gate.passing():
+            worker = self._worker_aside(address) if aside else self._shared_worker(target)
+            try:
+                return worker.call(function, target, *args)
+            except Hung:
+                self._hung[address] = worker
+                raise
+            except Unreachable:
+                if not aside and time.monotonic() - worker.started > _RETRY_SESSION_S:
+                    self._retire(worker)
+                raise
+            finally:
+                if aside:
+                    worker.retire()
+
+    def rescued_events(self, address: str) -> tuple[Event, ...]:
+        """Those that were still queued in a session when it was ended."""
+        with self._lock:
+            return self._rescued.pop(address, ())
+
+    @contextlib.contextmanager
+    def let_go(self) -> Iterator[None]:
+        with self.gate.closed():
+            with self._lock:
+                worker, self._worker, alive = self._worker, None, list(self._alive)
+                self._opened = set()
+            if worker:
+                self._rescue_and_retire(worker)
+            if not all(worker.wait_for_end(_EXIT_WAIT_S) for worker in alive):
+                raise InUse("an earlier call is still stuck in the driver, and holds every card open")
+            yield
+
+    def close(self) -> None:
+        with self._lock:
+            if self._worker:
+                self._worker.retire()
+
+    def _shared_worker(self, target: Target) -> Worker:
+        """One that knows the driver that is loaded now, and every card that it has."""
+        address = target.pci.address
+        # These are made anew at each load and each bind, even of the same version and card.
+        loaded = (target.library, _inode(Path(target.library)), _inode(self._host.sys / "module/nvidia"))
+        bound = _entries(self._host.sys / "bus/pci/drivers/nvidia")
+        with self._lock:
+            is_stale = loaded != self._loaded or not bound <= self._bound or address in self._aside
+            self._aside.discard(address)
+            if self._worker is None or self._worker.retired or is_stale:
+                self._drop_worker()
+                self._worker, self._loaded, self._bound = self._start(), loaded, bound
+            self._opened.add(address)
+            return self._worker
+
+    def _worker_aside(self, address: str) -> Worker:
+        with self._lock:
+            self._aside.add(address)
+            if address in self._opened:
+                self._drop_worker()
+            return self._start()
+
+    def _start(self) -> Worker:
+        worker = Worker(_MODULE, self._call_deadline_s)
+        self._alive = [*(old for old in self._alive if not old.wait_for_end(0)), worker]
+        return worker
+
+    def _retire(self, worker: Worker) -> None:
+        with self._lock:
+            if worker is self._worker:
+                self._drop_worker()
+
+    def _drop_worker(self) -> None:
+        if self._worker:
+            threading.Thread(target=self._rescue_and_retire, args=(self._worker,), daemon=True).start()
+        self._worker, self._opened = None, set()
+
+    def _rescue_and_retire(self, worker: Worker) -> None:
+        with contextlib.suppress(HardwareError):
+            queued = worker.call("queued_events")
+            with self._lock:
+                for address, events in queued.items():
+                    self._rescued[address] = self._rescued.get(address, ()) + events
+        worker.retire()
+        self.on_ended()
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
+
+
+def _entries(folder: Path) -> set[tuple[str, int]]:
+    try:
+        with os.scandir(folder) as entries:
+            return {(entry.name, entry.inode()) for entry in entries if ":" in entry.name}
+    except OSError:
+        return set()
