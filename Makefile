@@ -9,8 +9,8 @@ demo: setup ## Run a whole-card pod and some partition pods in the lab (needs ro
 test: setup ## Run every test; without root, those that can run
 	$(PYTEST) $(PYTEST_FLAGS)
 
-test-fast: setup ## Run the tests that need no cluster
-	$(PYTEST) -m 'not lab' -n 3 $(PYTEST_FLAGS)
+test-fast: setup ## Run the tests that need no cluster and no guest
+	$(PYTEST) -m 'not lab and not guest' -n 3 $(PYTEST_FLAGS)
 
 soak: setup ## Run the randomised and burst tests many times (needs root)
 	$(PYTEST) --soak --timeout 3000 tests/node/test_any_order.py tests/lab/test_burst.py $(PYTEST_FLAGS)
