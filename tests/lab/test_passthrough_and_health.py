@@ -19,6 +19,14 @@ def health(lab, name):
     return [r["health"] for s in container.get("allocatedResourcesStatus", []) for r in s["resources"]]
 
 
+def watched(name, *requests, **more):
+    """The 1.34 kubelet shows health only for a claim that has the same name inside the pod."""
+    claim, pod = workload(name, *requests, **more)
+    pod["spec"]["resourceClaims"][0]["name"] = name
+    pod["spec"]["containers"][0]["resources"]["claims"][0]["name"] = name
+    return claim, pod
+
+
 def on(pci):
     return has(deviceType="physical", pciAddress=pci) + EXCLUSIVE
 
@@ -51,12 +59,12 @@ def test_a_card_fails_and_recovers_beside_one_passed_through_and_one_shared(fres
     passed, carved, failing = lab.sim.addresses
     client = {"command": ["/.gpu-sim/usr/bin/cuda-client", "--hold"]}
     for name in ("share-1", "share-2"):
-        lab.apply(*workload(name, shared("mps", 50, "3g.20gb"), **client))
-    lab.apply(*workload("victim", on(failing)))
+        lab.apply(*watched(name, shared("mps", 50, "3g.20gb"), **client))
+    lab.apply(*watched("victim", on(failing)))
     lab.wait_running("share-1", "share-2", "victim")
-    lab.apply(*workload("vm", on(passed), config=[opaque("VfioDeviceConfig")]))
+    lab.apply(*watched("vm", on(passed), config=[opaque("VfioDeviceConfig")]))
     lab.wait_running("vm")
-    lab.sim.start_vm(passed)
+    machine = lab.sim.start_vm(passed)
     others = ("vm", "share-1", "share-2")
     lab.until(lambda: all(health(lab, name) == ["Healthy"] for name in (*others, "victim")))
 
@@ -86,7 +94,7 @@ def test_a_card_fails_and_recovers_beside_one_passed_through_and_one_shared(fres
         lambda: [health(lab, name) for name in (*others, "victim")] == [["Healthy"]] * 3 + [["Unhealthy"]]
     )
     lab.delete_pods("victim")
-    lab.apply(*workload("next", on(failing)))
+    lab.apply(*watched("next", on(failing)))
     assert not lab.wait_scheduled("next")
     assert not is_offered()
 
@@ -94,7 +102,7 @@ def test_a_card_fails_and_recovers_beside_one_passed_through_and_one_shared(fres
     lab.wait_running("next")
     lab.until(lambda: health(lab, "next") == ["Healthy"])
     assert undisturbed() == before
-    lab.sim.fault(passed, "idle")
+    lab.sim.end_process(machine)
     lab.finish()
 
 
