@@ -17,7 +17,7 @@ host:
   procRoot: /proc
 
 dra:
-  # The kinds of offer to publish: all, or some of card, mig, mps and ts, as a list or separated by commas.
+  # The kinds of offer to publish: all, none, or some of card, mig, mps and ts, as a list or separated by commas.
   offers: all
   # Publish each card's MIG layout as it is, and never change it.
   pinLayout: false
@@ -69,6 +69,8 @@ metrics:
   port: 8080
 
 logLevel: info
+# text or json.
+logFormat: text
 
 resources:
   requests:

@@ -73,4 +73,6 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   value: {{ .Values.host.procRoot | quote }}
 - name: GPU_DRA_LOG_LEVEL
   value: {{ .Values.logLevel | quote }}
+- name: GPU_DRA_LOG_FORMAT
+  value: {{ .Values.logFormat | quote }}
 {{- end -}}

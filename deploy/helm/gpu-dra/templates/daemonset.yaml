@@ -13,9 +13,9 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # One instance holds the node's lock, so the old pod must go before the new one can be ready.
-      maxSurge: 0
-      maxUnavailable: 1
+      # The new pod is Ready while it waits for the node's lock, and takes over as the old one ends.
+      maxSurge: 1
+      maxUnavailable: 0
   template:
     metadata:
       labels: {{- include "gpu-dra.labels" . | nindent 8 }}
@@ -35,6 +35,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            - name: GPU_DRA_POD_UID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.uid
             {{- include "gpu-dra.env" . | nindent 12 }}
             - name: GPU_DRA_CDI_DIR
               value: {{ .Values.host.cdiDir | quote }}
