@@ -1,9 +1,17 @@
 """Every metric. No label takes a tenant's text, so the number of series is bounded."""
 
+from collections.abc import Callable, Iterator, Sequence
+
 import prometheus_client
 from prometheus_client import Counter, Gauge, Histogram, Info
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from dra_plugin import __version__
+from dra_plugin.model.holdings import HOLDING_KINDS
+from dra_plugin.model.names import card_name
+from dra_plugin.model.refusal import Reason
+from dra_plugin.model.status import CardStatus
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -12,6 +20,12 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 Info("gpu_dra_build", "The plugin's version.").info({"version": __version__})
 PREPARE_SECONDS = Histogram(
     "gpu_dra_prepare_duration_seconds", "Time to prepare one claim.", ["kind", "result"], buckets=_BUCKETS
+)
+PREPARE_PHASE_SECONDS = Histogram(
+    "gpu_dra_prepare_phase_duration_seconds",
+    "Time in one part of a prepare.",
+    ["kind", "phase"],
+    buckets=_BUCKETS,
 )
 UNPREPARE_SECONDS = Histogram(
     "gpu_dra_unprepare_duration_seconds", "Time to release one claim.", ["kind", "result"], buckets=_BUCKETS
@@ -34,3 +48,51 @@ PUBLISH_ERRORS = Counter("gpu_dra_publish_errors_total", "Failed attempts to bri
 WATCH_ERRORS = Counter("gpu_dra_watch_errors_total", "Watches of the API server that broke.", ["resource"])
 FAULTS = Counter("gpu_dra_faults_total", "Faults that took a card or partition out of service.", ["cause"])
 HARMLESS_XIDS = Counter("gpu_dra_harmless_xids_total", "Xids that left the card in service.")
+PHYSICAL_GPU_WRITES = Counter("gpu_dra_physical_gpu_writes_total", "PhysicalGPUs written or deleted.")
+PHYSICAL_GPU_ERRORS = Counter(
+    "gpu_dra_physical_gpu_errors_total", "Failed attempts to update the PhysicalGPUs."
+)
+ACTIVE = Gauge("gpu_dra_active", "Whether this instance holds the node's lock.")
+
+# A series that first appears at 1 shows no increase.
+for _reason in Reason:
+    REFUSALS.labels(_reason)
+for _kind in HOLDING_KINDS:
+    for _result in ("success", "error"):
+        PREPARE_SECONDS.labels(_kind, _result)
+for _resource in ("resourceclaims", "resourceslices", "nodes", "physicalgpus"):
+    WATCH_ERRORS.labels(_resource)
+
+
+class PerCard(Collector):
+    """Made at each scrape, so that a card's series leave with it."""
+
+    def __init__(self) -> None:
+        self.source: Callable[[], Sequence[CardStatus]] = list
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        def family(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(name, text, labels=["card", *labels])
+
+        healthy = family("gpu_dra_card_healthy", "Whether all of the card is in service.")
+        holdings = family("gpu_dra_card_holdings", "Devices of the card that prepared claims hold.", "kind")
+        memory = family("gpu_dra_card_memory_bytes", "The card's memory.")
+        reserved_memory = family(
+            "gpu_dra_card_reserved_memory_bytes", "The memory that its holdings reserve."
+        )
+        reserved = family("gpu_dra_card_reserved_ratio", "The part of the card that its holdings reserve.")
+        for status in self.source():
+            name, (part, memory_mib) = card_name(status.address), status.reserved()
+            kinds = [tenancy.holding.kind for tenancy in status.tenancies if not tenancy.holding.admin]
+            healthy.add_metric([name], not status.message)
+            for kind in HOLDING_KINDS:
+                holdings.add_metric([name, kind], kinds.count(kind))
+            if status.card:
+                memory.add_metric([name], status.card.whole.memory_mib << 20)
+                reserved_memory.add_metric([name], memory_mib << 20)
+                reserved.add_metric([name], part)
+        yield from (healthy, holdings, memory, reserved_memory, reserved)
+
+
+PER_CARD = PerCard()
+prometheus_client.REGISTRY.register(PER_CARD)

@@ -1,5 +1,6 @@
 """The little that the plugin needs beyond plain threads."""
 
+import contextvars
 import logging
 import threading
 import time
@@ -51,5 +52,5 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     if len(items) <= 1:
         return [work(item) for item in items]
     with ThreadPoolExecutor(min(len(items), _MAX_PARALLEL)) as pool:
-        futures = [pool.submit(work, item) for item in items]
+        futures = [pool.submit(contextvars.copy_context().run, work, item) for item in items]
     return [future.result() for future in futures]

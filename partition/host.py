@@ -95,6 +95,9 @@ class Host:
     def process_name(self, pid: int) -> str:
         return read_text(self.proc / str(pid) / "comm") or "unknown"
 
+    def is_running(self, pid: int) -> bool:
+        return (self.proc / str(pid)).exists()
+
     def parent_of(self, pid: int) -> int | None:
         fields = (read_text(self.proc / str(pid) / "stat") or "").rpartition(")")[2].split()
         return int(fields[1]) if fields else None

@@ -43,6 +43,8 @@ class Vendor(Protocol):
     The caller keeps calls on one card apart. Those that change a card return a new reading of it.
     """
 
+    name: str
+
     def recognises(self, device: PciDevice) -> bool: ...
 
     def examine(self, device: PciDevice, aside: bool = False) -> tuple[Card | None, Health]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from dra_plugin.logs import FORMATS
 from dra_plugin.model.faults import parse_xids
 from dra_plugin.model.terms import KINDS, parse_kinds, parse_namespaces, parse_switch
 from partition.mps.folders import MAX_BASE_LENGTH
@@ -16,16 +17,25 @@ _LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 def add_serve_options(parser: argparse.ArgumentParser) -> None:
-    option = functools.partial(_add, parser)
-    switch = functools.partial(_add, parser, nargs="?", const="true")
+    option = functools.partial(add_option, parser)
+    switch = functools.partial(add_option, parser, nargs="?", const="true")
     option("node-name", _node_name, "", "the name of this Node; required")
     option("kubeconfig", str, None, "a kubeconfig file; else $KUBECONFIG; else the pod's service account")
-    _add_common_options(parser)
+    option(
+        "pod-uid", _pod_uid, "", "names this instance's sockets, so that it can start beside its predecessor"
+    )
+    add_host_options(parser)
+    _add_log_options(parser)
     option("cdi-dir", _path, "/var/run/cdi", "where the container runtime reads CDI specs")
     option("cdi-hook", _path, "/usr/bin/nvidia-cdi-hook", "NVIDIA's CDI hook, to be copied to the host")
     option("limit-hook", _path, "/usr/bin/gpu-dra-limit-hook", "the hook that sets hard memory limits")
     option("http-address", _address, ":8080", "where /metrics, /healthz and /readyz are served")
-    option("offers", parse_kinds, "all", f"the kinds of offer to publish: all, or some of {', '.join(KINDS)}")
+    option(
+        "offers",
+        parse_kinds,
+        "all",
+        f"the kinds of offer to publish: all, none, or some of {', '.join(KINDS)}",
+    )
     switch("pin-layout", parse_switch, "false", "publish MIG as it is and never change it")
     switch("allow-cross-namespace-sharing", parse_switch, "false", "let namespaces share a card or partition")
     switch("allow-burst", parse_switch, "true", "let a share's ceilings exceed what it reserves")
@@ -45,23 +55,28 @@ def add_serve_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_supervisor_options(parser: argparse.ArgumentParser) -> None:
-    option = functools.partial(_add, parser)
-    _add_common_options(parser)
+    option = functools.partial(add_option, parser)
+    add_host_options(parser)
+    _add_log_options(parser)
     option("mps-dir", _mps_dir, "/run/gpu-dra/mps", "the host folder for the daemons, seen at the same path")
     option("mps-shm-size", _size, "16Gi", "the size of the /dev/shm that a daemon shares with its clients")
 
 
-def _add_common_options(parser: argparse.ArgumentParser) -> None:
-    option = functools.partial(_add, parser)
+def add_host_options(parser: argparse.ArgumentParser) -> None:
+    option = functools.partial(add_option, parser)
     option("kubelet-root", _path, "/var/lib/kubelet", "the kubelet's root folder")
     option("host-root", _path, "/", "where this process sees the host's /")
     option("driver-root", _path, "/", "the host folder that holds the GPU driver's files")
     option("sys-root", _path, "/sys", "the host's sysfs")
     option("proc-root", _path, "/proc", "the host's procfs")
-    option("log-level", _log_level, "info", ", ".join(_LOG_LEVELS))
 
 
-def _add(
+def _add_log_options(parser: argparse.ArgumentParser) -> None:
+    add_option(parser, "log-level", _log_level, "info", ", ".join(_LOG_LEVELS))
+    add_option(parser, "log-format", _log_format, "text", " or ".join(FORMATS))
+
+
+def add_option(
     parser: argparse.ArgumentParser,
     flag: str,
     parse: Callable[[str], object],
@@ -91,6 +106,12 @@ def _node_name(text: str) -> str:
         raise ValueError("the node's name is required")
     if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", text):
         raise ValueError(f"{text!r} is not a Node's name: lower-case letters, digits, '-' and '.'")
+    return text
+
+
+def _pod_uid(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9-]{0,64}", text):
+        raise ValueError(f"{text!r} is not a UID")
     return text
 
 
@@ -136,3 +157,9 @@ def _log_level(text: str) -> str:
     if text.lower() not in _LOG_LEVELS:
         raise ValueError(f"{text!r} is none of {', '.join(_LOG_LEVELS)}")
     return text.upper()
+
+
+def _log_format(text: str) -> str:
+    if text.lower() not in FORMATS:
+        raise ValueError(f"{text!r} is neither {' nor '.join(FORMATS)}")
+    return text.lower()

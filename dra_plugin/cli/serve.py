@@ -1,161 +1,124 @@
-"""`gpu-dra serve`: wires the parts together and runs until it is told to stop."""
+"""`gpu-dra serve`: becomes the node's one active plugin, and runs until it is told to stop."""
 
 import argparse
-import contextlib
-import fcntl
-import itertools
 import logging
 import os
 import signal
 import threading
-from pathlib import Path
 
-from dra_plugin import __version__
+from dra_plugin import __version__, logs, metrics
+from dra_plugin.cli.active import Active
 from dra_plugin.kube.api import Api, ApiError
-from dra_plugin.kube.cluster import KubeCluster
-from dra_plugin.kube.publisher import Publisher
-from dra_plugin.kube.watch import follow_claims
 from dra_plugin.kubelet.health_service import HealthService
 from dra_plugin.kubelet.plugin import KubeletPlugin, SocketError, plugin_dir
-from dra_plugin.model.faults import XidRules
-from dra_plugin.model.terms import Policy
-from dra_plugin.node.files import has_content, write_atomically
-from dra_plugin.node.limit_server import serve_limits
-from dra_plugin.node.service import Node, Settings
+from dra_plugin.kubelet.standby import Standby
+from dra_plugin.node.active_lock import ActiveLock
 from dra_plugin.probes import serve_http
-from dra_plugin.threads import Loops
-from partition.host import Host
-from partition.mps.client import SOCKET_NAME, Supervisor
-from partition.nvidia.adapter import Nvidia
-from partition.vfio.passthrough import Passthrough
+from dra_plugin.threads import Deadline, Loops
 
 log = logging.getLogger(__name__)
 
 _DRAIN_S = 45.0  # as long as the kubelet waits for a call
-_LOCK_RETRY_S = 0.2
+_LONGEST_STANDBY_S = 90.0  # more than a predecessor's pod may take to terminate
 
 
 def serve(options: argparse.Namespace) -> int:
-    logging.basicConfig(level=options.log_level, format="%(asctime)s %(levelname)s %(message)s")
+    logs.configure(options.log_level, options.log_format)
     os.umask(0o022)
-    loops = Loops()
+    told_to_stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         # In a thread: a handler that interrupts this one inside the event's lock would wait for ever.
-        signal.signal(number, lambda *_: threading.Thread(target=loops.stopping.set).start())
+        signal.signal(number, lambda *_: threading.Thread(target=told_to_stop.set).start())
     log.info("gpu-dra %s is starting on node %s", __version__, options.node_name)
     try:
         api = Api(options.kubeconfig or os.environ.get("KUBECONFIG"))
         if not options.kubelet_root.is_dir():
             raise SocketError(f"{options.kubelet_root} does not exist; is --kubelet-root right?")
-        if _become_only_instance(plugin_dir(options.kubelet_root), loops.stopping):
-            _run(options, api, loops)
+        Instance(options, api).run(told_to_stop)
     except (ApiError, SocketError, OSError) as error:
         log.error("Cannot serve: %s", error)
         return 1
     return 0
 
 
-def _run(options: argparse.Namespace, api: Api, loops: Loops) -> None:
-    name, state_dir = options.node_name, plugin_dir(options.kubelet_root)
-    host = Host(options.host_root, str(options.driver_root), str(options.sys_root), str(options.proc_root))
-    cdi_hook = _install_hook(options.cdi_hook, state_dir, "libraries are mounted at their SONAME paths")
-    limit_hook = _install_hook(options.limit_hook, state_dir, "no hard memory limits are set")
-    limit_socket = state_dir / "limit.sock"
-    nvidia = Nvidia(host, cdi_hook, has_limit_hook=limit_hook is not None)
-    policy = Policy(
-        options.offers,
-        options.pin_layout,
-        options.allow_cross_namespace_sharing,
-        options.allow_burst,
-        options.vfio,
-        options.vfio_namespaces,
-        options.evict_on_failure,
-    )
-    cluster = KubeCluster(api, name, policy)
-    publisher = Publisher(api, name, cluster)
-    settings = Settings(
-        name,
-        state_dir,
-        options.cdi_dir,
-        options.poll_interval,
-        options.release_grace,
-        (limit_hook, str(limit_socket)) if limit_hook else (),
-        XidRules(options.fatal_xids, options.harmless_xids),
-    )
-
-    def changed() -> None:
-        publisher.wake()
-        health.wake()
-
-    passthrough = Passthrough(host, options.vfio_allow_virtual_machines)
-    node = Node(settings, host, [nvidia], cluster, Supervisor(state_dir / SOCKET_NAME), passthrough, changed)
-    health = HealthService(node.health)
-    plugin = KubeletPlugin(options.kubelet_root, node, health, publisher.wake)
-
-    def alive() -> tuple[bool, str]:
-        faults = [f"the {thread} thread crashed" for thread in loops.crashed]
-        faults += (f"{path} is gone" for path in plugin.missing_sockets())
-        return not faults, "; ".join(faults) or "ok"
-
-    def ready() -> tuple[bool, str]:
-        if not plugin.registered:
-            return False, "not registered with the kubelet"
-        if not publisher.has_published:
-            return False, "the slices are not published yet"
-        if not node.kept_house.is_set():
-            return False, "the CDI specs are not rewritten yet"
-        return True, node.summary()
-
-    try:
-        node.start(loops)
-        # A pod scheduled before the kubelet knows us would fail its prepare and lose a minute.
-        publisher.start(
-            loops, lambda terms: node.offers(terms) if plugin.registered else None, node.offers_published
+class Instance:
+    def __init__(
+        self, options: argparse.Namespace, api: Api, longest_standby_s: float = _LONGEST_STANDBY_S
+    ) -> None:
+        self._options = options
+        self._api = api
+        self._longest_standby_s = longest_standby_s
+        self._loops = Loops()
+        self._lock = ActiveLock(plugin_dir(options.kubelet_root))
+        self._standby = Standby()
+        self._active: Active | None = None
+        self._is_successor = False
+        self._health = HealthService(lambda: self._active.node.health() if self._active else None)
+        self._plugin = KubeletPlugin(
+            options.kubelet_root, self._standby, self._health, self._on_registered, options.pod_uid
         )
-        admission = node.parts.admission
-        loops.start(
-            "claim watch", lambda: follow_claims(api, admission.reset, admission.update, loops.stopping)
-        )
-        loops.start("verdicts", lambda: node.verdicts.run(loops.stopping))
-        plugin.start()
-        serve_limits(limit_socket, node.parts.inventory)
+
+    def run(self, told_to_stop: threading.Event) -> None:
         try:
-            serve_http(options.http_address, {"/healthz": alive, "/readyz": ready})
+            if self._take_over(told_to_stop):
+                self._activate()
+                told_to_stop.wait()
+                log.info("Stopping; prepared devices and published slices stay as they are")
+        finally:
+            self._standby.settle(self._active.node if self._active else None)
+            self._plugin.stop(_DRAIN_S)  # first: verdicts and slices are kept up for as long as calls run
+            self._loops.stopping.set()
+            if self._active:
+                self._active.close()
+
+    def _take_over(self, told_to_stop: threading.Event) -> bool:
+        if self._lock.take(told_to_stop, Deadline(0)):
+            return True
+        log.warning("Another gpu-dra holds %s; waiting for it to stop", self._lock.path)
+        if self._options.pod_uid:
+            # The old pod is stopped only when this one is Ready, and the kubelet wipes the slices of a
+            # driver that has no instance registered.
+            self._is_successor = True
+            self._plugin.start()
+            self._serve_http()
+            if not (
+                self._lock.take(told_to_stop, Deadline(self._longest_standby_s)) or told_to_stop.is_set()
+            ):
+                log.error("The other gpu-dra is not stopping, so the kubelet's calls are left to it")
+                self._plugin.stop(0)
+        return not told_to_stop.is_set() and self._lock.take(told_to_stop)
+
+    def _activate(self) -> None:
+        """Only now is anything read or written that another instance could be changing."""
+        active = self._active = Active(self._options, self._api, self._health.wake)
+        # A pod scheduled before the kubelet knows us would fail its prepare and lose a minute.
+        active.start(self._loops, may_publish=lambda: self._plugin.registered)
+        self._standby.settle(active.node)
+        self._plugin.start()
+        self._plugin.clear_up()
+        self._health.wake()
+        if not self._is_successor:
+            self._serve_http()
+        metrics.ACTIVE.set(1)
+
+    def _on_registered(self) -> None:
+        if self._active:
+            self._active.publisher.wake()
+
+    def _serve_http(self) -> None:
+        try:
+            serve_http(self._options.http_address, {"/healthz": self._alive, "/readyz": self._ready})
         except OSError as error:
             raise SocketError(f"cannot listen on --http-address: {error}") from None
-        loops.stopping.wait()
-        log.info("Stopping; prepared devices and published slices stay as they are")
-    finally:
-        loops.stopping.set()
-        plugin.stop(_DRAIN_S)
-        nvidia.close()
 
+    def _alive(self) -> tuple[bool, str]:
+        faults = [f"the {thread} thread crashed" for thread in self._loops.crashed]
+        faults += (f"{path} is gone" for path in self._plugin.missing_sockets())
+        return not faults, "; ".join(faults) or "ok"
 
-def _become_only_instance(state_dir: Path, stopping: threading.Event) -> bool:
-    """Two plugins with a ledger each would hand one card out twice. False if told to stop while waiting.
-
-    The lock is never let go: the kernel frees it when the process ends, after its last write.
-    """
-    state_dir.mkdir(parents=True, exist_ok=True)
-    path = state_dir / "active.lock"
-    lock = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
-    for attempt in itertools.count():
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        if not attempt:
-            log.warning("Another gpu-dra holds %s; waiting for it to stop", path)
-        if stopping.wait(_LOCK_RETRY_S):
-            break
-    return False
-
-
-def _install_hook(source: Path, state_dir: Path, otherwise: str) -> str | None:
-    """The runtime runs hooks on the host, where the image's files are out of reach."""
-    if not source.is_file():
-        log.warning("There is no hook at %s, so %s", source, otherwise)
-        return None
-    target, program = state_dir / source.name, source.read_bytes()
-    if not has_content(target, program):
-        write_atomically(target, program, 0o755, durable=True)
-    return str(target)
+    def _ready(self) -> tuple[bool, str]:
+        if not self._plugin.registered:
+            return False, "not registered with the kubelet"
+        return (
+            self._active.readiness() if self._active else (True, "waiting for the earlier instance to stop")
+        )

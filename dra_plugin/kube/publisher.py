@@ -44,7 +44,10 @@ class Publisher:
     def start(self, loops: Loops, offers: Offers, on_stored: Callable[[], None]) -> None:
         """`on_stored` is called when the slices are known to show what `offers` last returned."""
         api, stopping = self._api, loops.stopping
-        mine, me = slice_selector(self._node), f"metadata.name={self._node}"
+        mine, me = (
+            {"fieldSelector": slice_selector(self._node)},
+            {"fieldSelector": f"metadata.name={self._node}"},
+        )
         self._distrust()
         loops.start("publisher", lambda: self._run(offers, on_stored, stopping))
         loops.start(

@@ -12,7 +12,7 @@ from http import HTTPStatus
 from dra_plugin import metrics
 from dra_plugin.kube.api import RESOURCES, Api, ApiError
 from dra_plugin.model.claims import Json
-from dra_plugin.model.names import DRIVER
+from dra_plugin.model.names import DRIVER, shortened
 
 log = logging.getLogger(__name__)
 
@@ -149,6 +149,4 @@ def _safeguards(spec: Json) -> list[tuple[bool, ...]]:
 
 def _slice_name(node: str, key: str) -> str:
     """Fixed, so that a create whose answer was lost cannot leave two."""
-    if len(node) > _MAX_NODE_IN_NAME:
-        node = f"{node[:_MAX_NODE_IN_NAME].rstrip('.-')}-{hashlib.sha256(node.encode()).hexdigest()[:12]}"
-    return f"{node}-{DRIVER}-{key}"
+    return f"{shortened(node, _MAX_NODE_IN_NAME)}-{DRIVER}-{key}"

@@ -4,7 +4,7 @@ import itertools
 import logging
 import random
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from dra_plugin import metrics
 from dra_plugin.kube.api import CLAIMS, Api, ApiError
@@ -31,7 +31,7 @@ class Backoff:
 def follow_metadata(
     api: Api,
     path: str,
-    selector: str,
+    selector: Mapping[str, str],
     on_event: Callable[[str, Json], None],
     on_gap: Callable[[], None],
     stopping: threading.Event,
@@ -39,7 +39,7 @@ def follow_metadata(
     """Call `on_event` with each change's type and metadata, and `on_gap` when some may have been missed."""
 
     def resume(version: str) -> tuple[str, Iterator[Json]]:
-        events = api.watch(path, {"fieldSelector": selector, "resourceVersion": version}, metadata_only=True)
+        events = api.watch(path, {**selector, "resourceVersion": version}, metadata_only=True)
         if not version:
             on_gap()  # only now that the watch is open, so that nothing falls in between
         return version, events

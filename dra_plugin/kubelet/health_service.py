@@ -19,12 +19,13 @@ _STATUS = {None: health_pb2.UNKNOWN, True: health_pb2.HEALTHY, False: health_pb2
 
 
 class HealthService:
-    def __init__(self, report: Callable[[], list[DeviceHealth]], resend_s: float = _RESEND_S) -> None:
+    def __init__(self, report: Callable[[], list[DeviceHealth] | None], resend_s: float = _RESEND_S) -> None:
+        """`report` gives None while another instance is in charge."""
         self._report = report
         self._resend_s = resend_s
         self._lock = threading.Lock()
         self._streams: set[threading.Event] = set()
-        self._closed = False
+        self._closings = 0
 
     def wake(self) -> None:
         """The report may have changed."""
@@ -34,7 +35,7 @@ class HealthService:
 
     def close(self) -> None:
         """End the streams, which a stopping server would wait for."""
-        self._closed = True
+        self._closings += 1
         self.wake()
 
     def NodeWatchResources(
@@ -46,11 +47,13 @@ class HealthService:
                 context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{_MAX_STREAMS} health streams are open")
             self._streams.add(wake)
         context.add_callback(wake.set)
-        sent, due = None, 0.0
+        sent, due, closings = None, 0.0, self._closings
         try:
-            while context.is_active() and not self._closed:
+            while context.is_active() and closings == self._closings:
                 report = self._report()
-                if report != sent or time.monotonic() >= due:
+                if report is None:
+                    due = time.monotonic() + self._resend_s
+                elif report != sent or time.monotonic() >= due:
                     sent, due = report, time.monotonic() + self._resend_s
                     yield health_pb2.NodeWatchResourcesResponse(devices=map(_device, report))
                 wake.wait(due - time.monotonic())

@@ -1,7 +1,10 @@
 """The two sockets through which the kubelet finds and calls the plugin."""
 
+import errno
+import hashlib
 import logging
 import os
+import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +22,7 @@ from dra_plugin.model.names import DRIVER
 log = logging.getLogger(__name__)
 
 _MAX_SOCKET_PATH = 107
+_FIXED_NAME = "dra.sock"
 # More than a node has pods, since a call may wait for another; threads are made only when needed.
 _DRA_THREADS = 256
 
@@ -32,20 +36,26 @@ def plugin_dir(kubelet_root: Path) -> Path:
 
 
 class KubeletPlugin:
-    """One per node: a server that stops removes its socket, even if another has bound it since."""
+    """Each instance needs sockets of its own: a server that stops removes its path, whoever has it now."""
 
     def __init__(
-        self, kubelet_root: Path, driver: Driver, health: HealthService, on_registered: Callable[[], None]
+        self,
+        kubelet_root: Path,
+        driver: Driver,
+        health: HealthService,
+        on_registered: Callable[[], None],
+        pod_uid: str = "",
     ) -> None:
         self.registered = False
         self._on_registered = on_registered
         self._driver = driver
         self._health = health
-        self._dra_socket = plugin_dir(kubelet_root) / "dra.sock"
-        self._registration_socket = kubelet_root / "plugins_registry" / f"{DRIVER}-reg.sock"
+        self._dra_socket, self._registration_socket = _socket_paths(kubelet_root, pod_uid)
         self._servers: list[grpc.Server] = []
 
     def start(self) -> None:
+        if self._servers:
+            return
         if not self._registration_socket.parent.is_dir():
             raise SocketError(f"{self._registration_socket.parent} does not exist; is --kubelet-root right?")
         dra = dra_pb2.DESCRIPTOR.services_by_name["DRAPlugin"]
@@ -61,11 +71,25 @@ class KubeletPlugin:
     def stop(self, grace_s: float) -> None:
         """Take no new calls, and let the running ones finish."""
         self._health.close()
-        for server in reversed(self._servers):
+        servers, self._servers, self.registered = self._servers, [], False
+        for server in reversed(servers):
             server.stop(grace_s).wait()
 
+    def clear_up(self) -> None:
+        """For the active instance: remove the sockets of killed ones, and lead the fixed name to this one."""
+        folder = self._dra_socket.parent
+        for path in (
+            *folder.glob("dra*.sock"),
+            *self._registration_socket.parent.glob(f"{DRIVER}*-reg.sock"),
+        ):
+            if path.is_symlink() or _is_dead(path):
+                path.unlink(missing_ok=True)
+        if not (folder / _FIXED_NAME).exists():
+            (folder / _FIXED_NAME).symlink_to(self._dra_socket.name)
+
     def missing_sockets(self) -> list[Path]:
-        return [path for path in (self._dra_socket, self._registration_socket) if not path.is_socket()]
+        paths = (self._dra_socket, self._registration_socket) if self._servers else ()
+        return [path for path in paths if not path.is_socket()]
 
     def GetInfo(self, _request: object, _context: object) -> registration_pb2.PluginInfo:
         return registration_pb2.PluginInfo(
@@ -85,6 +109,21 @@ class KubeletPlugin:
         else:
             log.error("The kubelet refused the registration: %s", status.error)
         return registration_pb2.RegistrationStatusResponse()
+
+
+def _socket_paths(kubelet_root: Path, pod_uid: str) -> tuple[Path, Path]:
+    """Named by the pod's UID, or by a short hash of it where the paths would be too long."""
+    for tag in (f"-{pod_uid}", f"-{hashlib.sha256(pod_uid.encode()).hexdigest()[:8]}") if pod_uid else ("",):
+        registration = kubelet_root / "plugins_registry" / f"{DRIVER}{tag}-reg.sock"
+        if len(os.fsencode(registration)) <= _MAX_SOCKET_PATH:
+            break
+    return plugin_dir(kubelet_root) / f"dra{tag}.sock", registration
+
+
+def _is_dead(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(str(path)) == errno.ECONNREFUSED
 
 
 def _handler(name: str, service: ServiceDescriptor, implementation: object) -> grpc.GenericRpcHandler:

@@ -6,6 +6,8 @@ from enum import StrEnum
 from dra_plugin.model.names import Strategy, card_name, split_offer_name
 from partition.cards import Card, Placement
 
+HOLDING_KINDS = ("card", "mig", "mps", "ts", "vfio")
+
 
 class Enforcement(StrEnum):
     HARD = "hard"  # by the driver, on the container's cgroup

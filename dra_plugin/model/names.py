@@ -1,6 +1,7 @@
 """The names that users write in manifests. They follow the PCI address, so a reboot changes none."""
 
 import functools
+import hashlib
 import re
 from enum import StrEnum
 
@@ -21,6 +22,13 @@ class Strategy(StrEnum):
 
 def card_name(address: str) -> str:
     return "gpu-" + re.sub(r"[:.]", "-", address)
+
+
+def shortened(node: str, length: int) -> str:
+    """A node's name as part of another. Beyond `length`, 13 characters of a hash stand for the rest."""
+    if len(node) <= length:
+        return node
+    return f"{node[:length].rstrip('.-')}-{hashlib.sha256(node.encode()).hexdigest()[:12]}"
 
 
 def device_name(card: Card, placement: Placement, strategy: Strategy | None = None) -> str:

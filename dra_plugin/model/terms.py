@@ -74,8 +74,10 @@ def parse_kinds(text: str) -> frozenset[str]:
     words = {word for word in re.split(r"[\s,._]+", text.lower()) if word}
     if words == {"all"}:
         return frozenset(KINDS)
+    if words == {"none"}:
+        return frozenset()
     if not words or not words <= set(KINDS):
-        raise ValueError(f"{quoted(text)} is neither all nor a list of {', '.join(KINDS)}")
+        raise ValueError(f"{quoted(text)} is not all, none or a list of {', '.join(KINDS)}")
     return frozenset(words)
 
 

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from dra_plugin import logs
 from dra_plugin.model.allocations import Allocation
 from dra_plugin.model.claims import Json, holdings_of
 from dra_plugin.model.holdings import Holder
@@ -95,6 +96,10 @@ class Admission:
         watched = self._watched.get(holder.uid)
         return bool(watched and watched.holder and watched.holder.identity == holder.identity)
 
+    def pods_of(self, uid: str) -> tuple[str, ...]:
+        watched = self._watched.get(uid)
+        return tuple(pod["name"] for pod in watched.allocation.pods) if watched else ()
+
     def judge(self, terms: Terms) -> tuple[Board, list[Watched]]:
         """What stands now, and the allocations among it."""
         with self._lock:
@@ -179,7 +184,8 @@ class Admission:
             # Only a conflict takes a Ready back: its card may just not be back yet after a restart.
             undecided = refusal.reason is Reason.UNAVAILABLE or (allocation.is_ready and not watched.holder)
             if allocation.awaited and not watched.refusal and not undecided:
-                log.info("Refused claim %s before bind: %s", allocation.ref, refusal)
+                with logs.about(allocation.ref):
+                    log.info("Refused claim %s before bind: %s", allocation.ref, refusal)
                 watched.refusal = refusal
                 self._changed()
             return False

@@ -2,6 +2,7 @@
 take the first one's changes for the original state."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,8 @@ log = logging.getLogger(__name__)
 class CardRecords:
     """A record is changed only under its card's lock."""
 
-    def __init__(self, folder: Path, boot_id: str) -> None:
+    def __init__(self, folder: Path, boot_id: str, changed: Callable[[], None]) -> None:
+        self._changed = changed
         self._store = Store(folder, CardRecord)
         self._boot_id = boot_id
         records, unreadable = self._store.load()
@@ -48,10 +50,12 @@ class CardRecords:
     def put(self, record: CardRecord) -> None:
         self._store.save(record)
         self._records[record.address] = record
+        self._changed()
 
     def put_if_possible(self, record: CardRecord) -> None:
         """For what can be learnt again from the card: a full disk must not fail a release."""
         self._records[record.address] = record
+        self._changed()
         try:
             self._store.save(record)
         except OSError as error:

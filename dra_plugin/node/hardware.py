@@ -81,6 +81,11 @@ class Hardware:
             h.vfio and h.card == card.address for record in self._ledger.records() for h in record.holdings
         )
 
+    def is_changed(self, address: str) -> bool:
+        slot = self._inventory.slot(address)
+        record = self._records.get(slot.card) if slot and slot.card else self._records.of_this_boot(address)
+        return bool(record and record.is_changed)
+
     def rebind_is_due(self, card: Card) -> bool:
         return self.rebinding.is_due(card, self._wants_vfio(card))
 

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 
+from dra_plugin import logs
 from dra_plugin.model.refusal import Refusal
 from dra_plugin.node.mending import CardMender, SpecMender
 from dra_plugin.node.orphans import Orphans
@@ -35,7 +36,10 @@ class Housekeeping:
             try:
                 yield Deadline(_PATIENCE_S)
             except (Refusal, HardwareError, OSError) as error:
-                complaints.add(f"Could not {what} yet: {error}")
+                complaint = f"Could not {what} yet: {error}"
+                complaints.add(complaint)
+                if complaint not in self._complaints:
+                    log.warning("%s", complaint)
 
         for slot in self._parts.inventory.slots():
             with trying(f"bring card {slot.pci.address} in line with its records") as deadline:
@@ -43,14 +47,11 @@ class Housekeeping:
         with trying("check on the MPS daemons") as deadline:
             self._parts.daemons.survey(deadline)
         for record in self._specs.start_round():
-            with trying(f"refresh the CDI spec of claim {record.ref}") as deadline:
+            with logs.about(record.ref), trying(f"refresh the CDI spec of claim {record.ref}") as deadline:
                 self._specs.mend(record, deadline)
         for record in self._orphans.due():
-            with trying(f"check on or release claim {record.ref}") as deadline:
+            with logs.about(record.ref), trying(f"check on or release claim {record.ref}") as deadline:
                 self._orphans.check(record, deadline)
         with trying("keep the node's passthrough label") as deadline:
             self._label.keep(deadline)
-
-        for complaint in sorted(complaints - self._complaints):
-            log.warning("%s", complaint)
         self._complaints = complaints

@@ -15,6 +15,7 @@ from dra_plugin.threads import Deadline, Loops
 from partition.cards import Card, PciDevice, Placement
 from partition.discovery import Bus
 from partition.errors import HardwareError, Hung, Interrupted, Lost, NoDriver
+from partition.host import Host
 from partition.vendor import Vendor
 from partition.vfio.functions import is_vfio
 from partition.vfio.passthrough import Passthrough
@@ -34,6 +35,7 @@ class Slot:
     card: Card | None = None  # the last good reading
     problem: HardwareError | None = None
     faults: tuple[Fault, ...] = ()
+    blockers: tuple[int, ...] = ()  # the processes that stopped its last rebind, while they live
     tried: threading.Event = field(default_factory=threading.Event)
     wake: threading.Event = field(default_factory=threading.Event)  # to be read again at once
 
@@ -60,7 +62,7 @@ class Slot:
 class Inventory:
     def __init__(
         self,
-        bus: Bus,
+        host: Host,
         vendors: Sequence[Vendor],
         records: CardRecords,
         health: HealthLog,
@@ -68,7 +70,8 @@ class Inventory:
         changed: Callable[[], None],
     ) -> None:
         self.locks = Locks("card")
-        self._bus = bus
+        self._bus = Bus(host)
+        self._is_running = host.is_running
         self._vendors = vendors
         self._records = records
         self._health = health
@@ -140,9 +143,16 @@ class Inventory:
             self._changed()
         return card
 
+    def note_blockers(self, slot: Slot, pids: tuple[int, ...]) -> None:
+        if pids != slot.blockers:
+            slot.blockers = pids
+            self._changed()
+
     def _examine(self, slot: Slot) -> Card:
         address = slot.pci.address
         pci = slot.pci = replace(slot.pci, driver=self._bus.driver(address))
+        if (blockers := tuple(filter(self._is_running, slot.blockers))) != slot.blockers:
+            self.note_blockers(slot, blockers)
         record = self._records.of_this_boot(address)
         remembered = record.description if record and (record.is_away or record.condition.faults) else None
         if record and remembered and not slot.card:

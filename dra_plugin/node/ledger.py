@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dra_plugin import metrics
-from dra_plugin.model.terms import KINDS
+from dra_plugin.model.holdings import HOLDING_KINDS
 from dra_plugin.node.records import ClaimRecord, Store
 
 
@@ -22,7 +22,7 @@ class Ledger:
         self._folder = folder
         self._complete = {path.stem: path.read_text(errors="replace") for path in folder.glob("*.complete")}
         self._orphaned_since: dict[str, float] = {}
-        for kind in (*KINDS, "vfio"):
+        for kind in HOLDING_KINDS:
             metrics.HOLDINGS.labels(kind).set_function(self._counter(kind))
 
     def get(self, uid: str) -> ClaimRecord | None:

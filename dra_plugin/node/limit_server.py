@@ -6,10 +6,10 @@ The hook sends `1 PCI-ADDRESS SOFT HARD CGROUP` on one line. Any answer but `ok`
 import logging
 import re
 import socketserver
-import threading
 from pathlib import Path
 
 from dra_plugin.node.inventory import Inventory
+from dra_plugin.node.unix_server import serve_unix
 from partition.errors import HardwareError
 
 log = logging.getLogger(__name__)
@@ -42,11 +42,4 @@ def serve_limits(path: Path, inventory: Inventory) -> socketserver.BaseServer:
             line = self.rfile.readline(_MAX_LINE).decode(errors="replace")
             self.wfile.write(f"{answer(inventory, line)}\n".encode())
 
-    path.unlink(missing_ok=True)
-    server = socketserver.ThreadingUnixStreamServer(str(path), Handler, bind_and_activate=False)
-    server.daemon_threads, server.request_queue_size = True, 128
-    server.server_bind()
-    path.chmod(0o600)
-    server.server_activate()
-    threading.Thread(target=server.serve_forever, args=(3600,), name="limits", daemon=True).start()
-    return server
+    return serve_unix(path, Handler)

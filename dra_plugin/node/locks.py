@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator
 
 from dra_plugin.model.refusal import Reason, Refusal
+from dra_plugin.node.phases import phase
 from dra_plugin.threads import Deadline
 
 
@@ -20,7 +21,9 @@ class Locks:
             for name in sorted(set(names)):
                 lock = self._count(name, +1)
                 stack.callback(self._count, name, -1)
-                if not lock.acquire(timeout=deadline.left):
+                with phase("wait"):
+                    is_taken = lock.acquire(timeout=deadline.left)
+                if not is_taken:
                     raise Refusal(
                         Reason.UNAVAILABLE, f"an earlier call on {self._noun} {name} is still running"
                     )

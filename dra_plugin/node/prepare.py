@@ -12,6 +12,7 @@ from dra_plugin.model.usage import with_usage
 from dra_plugin.node.cdi import vendors_needed
 from dra_plugin.node.inventory import Slot
 from dra_plugin.node.parts import Parts
+from dra_plugin.node.phases import phase
 from dra_plugin.node.records import ClaimRecord
 from dra_plugin.node.release import release
 from dra_plugin.threads import Deadline, in_parallel
@@ -59,7 +60,8 @@ def prepare(
             if conflict is None:
                 _prepare_new(parts, record, stakes, policy.pinned, deadline)
                 return record
-        _wait_out(parts, record, conflict, revision, deadline)
+        with phase("wait"):
+            _wait_out(parts, record, conflict, revision, deadline)
 
 
 def _read(parts: Parts, record: ClaimRecord) -> list[_Stake]:
@@ -73,7 +75,8 @@ def _read(parts: Parts, record: ClaimRecord) -> list[_Stake]:
         placements = (placement_named(card, holding.device) for holding in holdings if not holding.admin)
         return _Stake(slot, card, set(filter(None, placements)))
 
-    return in_parallel(read, record.cards)
+    with phase("check"):
+        return in_parallel(read, record.cards)
 
 
 def _wait_out(
@@ -112,10 +115,13 @@ def _prepare_new(
         if not holding.admin:
             parts.hardware.check_available(cards[holding.card], holding, pinned)
     passed = [s for s in stakes if any(h.vfio and h.card == s.card.address for h in record.holdings)]
-    in_parallel(lambda stake: parts.hardware.rebinding.check(stake.slot, stake.card, deadline), passed)
+    with phase("check"):
+        in_parallel(lambda stake: parts.hardware.rebinding.check(stake.slot, stake.card, deadline), passed)
     drivers = _driver_edits(record, stakes)  # first, so that no card is changed for a claim that lacks them
-    parts.daemons.clear_for(record, deadline)
-    parts.ledger.put(record)
+    with phase("daemon"):
+        parts.daemons.clear_for(record, deadline)
+    with phase("record"):
+        parts.ledger.put(record)
     try:
         _provide(parts, record, stakes, drivers, pinned, deadline)
     except (HardwareError, OSError, Refusal):
@@ -128,7 +134,8 @@ def _prepare_new(
 
 
 def _driver_edits(record: ClaimRecord, stakes: list[_Stake]) -> list[Edits]:
-    return [vendor.driver_edits() for vendor in vendors_needed(record, _cards(stakes))]
+    with phase("spec"):
+        return [vendor.driver_edits() for vendor in vendors_needed(record, _cards(stakes))]
 
 
 def _cards(stakes: list[_Stake]) -> dict[str, tuple[Vendor, Card]]:
@@ -151,9 +158,12 @@ def _provide(
             raise outcome.failures[placement]
         return replace(stake, card=outcome.card)
 
-    cards = _cards(in_parallel(provide, stakes))
-    daemon = parts.daemons.ensure(record, cards, deadline)
-    parts.specs.write(record, cards, drivers, daemon)
+    with phase("hardware"):
+        cards = _cards(in_parallel(provide, stakes))
+    with phase("daemon"):
+        daemon = parts.daemons.ensure(record, cards, deadline)
+    with phase("spec"):
+        parts.specs.write(record, cards, drivers, daemon)
     parts.ledger.mark_complete(record.uid, daemon.run_id if daemon else "")
 
 

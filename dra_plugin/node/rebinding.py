@@ -37,6 +37,7 @@ class Rebinding:
         for pause in (*_PAUSES_S, None):
             holders = self._passthrough.holders(card.address, nodes)
             foreign = tuple(pid for pid in holders if not slot.vendor.lets_go(pid))
+            self._inventory.note_blockers(slot, foreign)
             if not foreign:
                 return
             if pause is None or pause >= deadline.left:

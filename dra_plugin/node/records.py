@@ -78,6 +78,12 @@ class CardRecord:
     description: Card | None = None  # for when the driver cannot see it
 
     @property
+    def is_changed(self) -> bool:
+        """Whether anything is still to be restored."""
+        baselines = (self.baseline_partitioned, self.baseline_compute_mode, self.baseline_time_slice)
+        return self.is_away or any(baseline is not None for baseline in baselines)
+
+    @property
     def is_away(self) -> bool:
         """From before the first step of a passthrough until after the last of its undoing."""
         return bool(self.earlier_drivers)
@@ -91,14 +97,16 @@ R = TypeVar("R", ClaimRecord, CardRecord)
 
 
 class Store(Generic[R]):
-    def __init__(self, folder: Path, kind: type[R]) -> None:
+    def __init__(self, folder: Path, kind: type[R], read_only: bool = False) -> None:
+        self._read_only = read_only
         self._folder = folder
         self._format: TypeAdapter[R] = TypeAdapter(kind)
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not read_only:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def load(self) -> tuple[list[R], list[str]]:
         """The records, and the keys of those that cannot be read."""
-        for leftover in self._folder.glob(f"*{TEMPORARY}"):
+        for leftover in () if self._read_only else self._folder.glob(f"*{TEMPORARY}"):
             leftover.unlink()
         records, unreadable = [], []
         for path in sorted(self._folder.glob("*.json")):

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from prometheus_client import Histogram
 
-from dra_plugin import metrics
+from dra_plugin import __version__, logs, metrics
 from dra_plugin.model.claims import ClaimRef, PreparedDevice, holdings_of, name_in_pod
 from dra_plugin.model.device_health import DeviceHealth
 from dra_plugin.model.faults import XidRules, describe
 from dra_plugin.model.holdings import Holding
 from dra_plugin.model.offers import CardOffers, offers_of
 from dra_plugin.model.refusal import Reason, Refusal
+from dra_plugin.model.status import NodeStatus
 from dra_plugin.model.terms import Terms
 from dra_plugin.node.admission import Admission, Watched
 from dra_plugin.node.card_records import CardRecords
@@ -31,15 +32,16 @@ from dra_plugin.node.inventory import Inventory
 from dra_plugin.node.ledger import Ledger
 from dra_plugin.node.locks import Locks
 from dra_plugin.node.parts import Parts
+from dra_plugin.node.phases import phase, timing_phases
 from dra_plugin.node.prepare import prepare
 from dra_plugin.node.rebinding import Rebinding
 from dra_plugin.node.records import ClaimRecord
 from dra_plugin.node.recovery import rebuild_unreadable
 from dra_plugin.node.release import release
 from dra_plugin.node.request_files import RequestFiles
+from dra_plugin.node.status import card_statuses
 from dra_plugin.node.verdicts import Verdicts
 from dra_plugin.threads import Deadline, Loops
-from partition.discovery import Bus
 from partition.errors import HardwareError
 from partition.host import Host
 from partition.mps.client import Supervisor
@@ -82,15 +84,16 @@ class Node:
             offers_changed()
 
         self._settings = settings
+        self._host = host
         self._changed = changed
         self._now = now
         self._recovered = threading.Event()
         self._in_offers: list[Watched] = []
         self.kept_house = threading.Event()  # the CDI specs have been rewritten since the start
         ledger = Ledger(settings.state_dir / "claims", changed)
-        cards = CardRecords(settings.state_dir / "cards", host.boot_id())
+        cards = CardRecords(settings.state_dir / "cards", host.boot_id(), offers_changed)
         health = HealthLog(cards, ledger, cluster, settings.xids)
-        inventory = Inventory(Bus(host), vendors, cards, health, passthrough, changed)
+        inventory = Inventory(host, vendors, cards, health, passthrough, changed)
         hardware = Hardware(host, inventory, ledger, cards, Rebinding(passthrough, inventory, cards))
         request_files = RequestFiles(settings.state_dir / "requests", settings.pool)
         specs = Specs(settings.cdi_dir, request_files, settings.limit_hook, passthrough)
@@ -145,6 +148,10 @@ class Node:
     def health(self) -> list[DeviceHealth]:
         return health_report(self.parts)
 
+    def status(self) -> NodeStatus:
+        cards = card_statuses(self.parts, self._host)
+        return NodeStatus(self.parts.pool, __version__, self._host.bare_metal, cards)
+
     def summary(self) -> str:
         slots = self.parts.inventory.slots()
         lines = (
@@ -157,8 +164,9 @@ class Node:
     def prepare(self, ref: ClaimRef, deadline: Deadline) -> list[PreparedDevice]:
         parts = self.parts
         with self._call("prepare", metrics.PREPARE_SECONDS, ref, deadline) as holdings:
-            claim = parts.cluster.claim(ref, deadline)
-            terms = parts.cluster.terms(deadline)
+            with phase("claim"):
+                claim = parts.cluster.claim(ref, deadline)
+                terms = parts.cluster.terms(deadline)
             holdings.extend(holdings_of(ref, claim, parts.pool, keep=terms.static))
             assert claim is not None
             wanted = ClaimRecord(
@@ -208,22 +216,29 @@ class Node:
         """
         holdings: list[Holding] = []
         started, result, subject = time.monotonic(), "error", "a claim"
-        try:
-            ref.check()
-            subject = f"claim {ref}"
-            if not self._recovered.wait(deadline.left):
-                raise Refusal(Reason.UNAVAILABLE, "an unreadable record is being rebuilt from the API server")
-            with self.parts.claim_locks.hold([ref.uid], deadline):
-                yield holdings
-            result = "success"
-        except Exception as error:
-            refusal = self._as_refusal(error)
-            metrics.REFUSALS.labels(refusal.reason).inc()
-            log.warning("Could not %s %s: %s", verb, subject, refusal)
-            raise refusal from None
-        finally:
-            kind = max((holding.kind for holding in holdings), default="none")  # vfio, sharing, then mig
-            histogram.labels(kind, result).observe(time.monotonic() - started)
+        with contextlib.ExitStack() as stack:
+            phases = stack.enter_context(timing_phases())
+            try:
+                ref.check()
+                subject = f"claim {ref}"
+                stack.enter_context(logs.about(ref))
+                if not self._recovered.wait(deadline.left):
+                    raise Refusal(
+                        Reason.UNAVAILABLE, "an unreadable record is being rebuilt from the API server"
+                    )
+                with self.parts.claim_locks.hold([ref.uid], deadline):
+                    yield holdings
+                result = "success"
+            except Exception as error:
+                refusal = self._as_refusal(error)
+                metrics.REFUSALS.labels(refusal.reason).inc()
+                log.warning("Could not %s %s: %s", verb, subject, refusal)
+                raise refusal from None
+            finally:
+                kind = max((holding.kind for holding in holdings), default="none")  # vfio, sharing, then mig
+                histogram.labels(kind, result).observe(time.monotonic() - started)
+                for name, seconds in phases.items() if histogram is metrics.PREPARE_SECONDS else ():
+                    metrics.PREPARE_PHASE_SECONDS.labels(kind, name).observe(seconds)
 
     def _as_refusal(self, error: Exception) -> Refusal:
         if isinstance(error, Refusal):

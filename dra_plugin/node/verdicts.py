@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from dra_plugin import metrics
+from dra_plugin import logs, metrics
 from dra_plugin.model.refusal import Refusal
 from dra_plugin.node.admission import Admission, Verdict
 from dra_plugin.node.cluster import Cluster
@@ -61,7 +61,8 @@ class Verdicts:
             if not self._cluster.set_verdict(allocation, refusal):
                 return  # the claim has changed, and the watch will bring it
         except Exception as error:
-            log.warning("The verdict on claim %s is not written yet: %s", allocation.ref, error)
+            with logs.about(allocation.ref):
+                log.warning("The verdict on claim %s is not written yet: %s", allocation.ref, error)
             self._sent_until[_key(verdict)] = time.monotonic() + _RETRY_S
             return
         metrics.VERDICT_SECONDS.labels(refusal.reason if refusal else "Ready").observe(

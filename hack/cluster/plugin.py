@@ -73,7 +73,10 @@ def wait_until_ready(allowed_restarts: int = 0) -> None:
         pod = PLUGIN.pod()
         PLUGIN.check_start(pod, allowed_restarts)
         # The pod's status lags, so ask the process too.
-        return api.is_marked_ready(pod) and bool(PLUGIN.pids(pod)) and _page(pod, "/readyz") is not None
+        if not (api.is_marked_ready(pod) and PLUGIN.pids(pod)):
+            return False
+        # A successor is Ready before it is active, and not again until it has published.
+        return "\ngpu_dra_active 1" in (_page(pod, "/metrics") or "") and _page(pod, "/readyz") is not None
 
     wait_for("the plugin to be ready", is_ready, PLUGIN.diagnosis)
 

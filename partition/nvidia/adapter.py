@@ -26,6 +26,8 @@ _FIRST_WITH_MEMORY_LIMITS = 615
 
 
 class Nvidia:
+    name = "nvidia"
+
     def __init__(
         self,
         host: Host,
@@ -51,7 +53,7 @@ class Nvidia:
 
     def describe_unseen(self, device: PciDevice) -> Card:
         name = pci_names.product_name(self._host, "NVIDIA", device)
-        return Card.unseen(device, "nvidia", name, self._host.bare_metal)
+        return Card.unseen(device, self.name, name, self._host.bare_metal)
 
     def set_partitioned(self, card: Card, enabled: bool) -> Card:
         return self._card_call("set_mode", card.pci, enabled)

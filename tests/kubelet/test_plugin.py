@@ -1,5 +1,6 @@
 """The wire, with messages written byte by byte so that the stubs are not checked against themselves."""
 
+import os
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -105,7 +106,7 @@ def test_stopping_lets_a_running_call_finish(served):
         running = pool.submit(call, DRA + "NodePrepareResources", claims("slow"))
         assert driver.entered.wait(30)
         pool.submit(plugin.stop, 30)
-        eventually(plugin.missing_sockets)
+        eventually(lambda: not os.path.exists(driver.socket.removeprefix("unix:")))
         driver.proceed.set()
     assert b"a/b=c" in running.result()
 

@@ -71,7 +71,7 @@ def test_offers_follow_the_cards_and_the_nodes_labels(fresh_lab):
     lab.kubectl("label", "node", node, "gpu.deckhouse.io/offers=mig.mps")
     lab.until(lambda: lab.offers().keys() == {name for name in everything if "mig" in name or "mps" in name})
     lab.kubectl("label", "node", node, "--overwrite", "gpu.deckhouse.io/offers=mgi")
-    lab.wait_event(node, '"mgi" is neither all nor a list of card, mig, mps, ts')
+    lab.wait_event(node, '"mgi" is not all, none or a list of card, mig, mps, ts')
     lab.kubectl("label", "node", node, "gpu.deckhouse.io/pin-layout=true")
     lab.until(lambda: lab.offers().keys() == {name for name in everything if "mig" not in name})
 

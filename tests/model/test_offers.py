@@ -135,7 +135,7 @@ def check_verdict(model, card, wanted):
             Policy(frozenset({"card", "mig"}), pinned=True),
             None,
         ),
-        ({"gpu.deckhouse.io/offers": "gpu"}, Policy(), '"gpu" is neither all nor a list of card, mig'),
+        ({"gpu.deckhouse.io/offers": "gpu"}, Policy(), '"gpu" is not all, none or a list of card, mig'),
         ({"gpu.deckhouse.io/pin-layout": "ture"}, Policy(pinned=True), "is taken as true"),
     ],
 )

@@ -1,0 +1,115 @@
+"""Wires together the parts that only the instance with the node's lock may run."""
+
+import argparse
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from dra_plugin import metrics
+from dra_plugin.kube.api import Api
+from dra_plugin.kube.cluster import KubeCluster
+from dra_plugin.kube.physical_gpus import PhysicalGpus
+from dra_plugin.kube.publisher import Publisher
+from dra_plugin.kube.watch import follow_claims
+from dra_plugin.kubelet.plugin import plugin_dir
+from dra_plugin.model.faults import XidRules
+from dra_plugin.model.offers import CardOffers
+from dra_plugin.model.terms import Policy, Terms
+from dra_plugin.node.files import has_content, write_atomically
+from dra_plugin.node.limit_server import serve_limits
+from dra_plugin.node.service import Node, Settings
+from dra_plugin.node.status_socket import serve_status
+from dra_plugin.threads import Loops
+from partition.host import Host
+from partition.mps.client import SOCKET_NAME, Supervisor
+from partition.nvidia.adapter import Nvidia
+from partition.vfio.passthrough import Passthrough
+
+log = logging.getLogger(__name__)
+
+
+class Active:
+    def __init__(self, options: argparse.Namespace, api: Api, health_changed: Callable[[], None]) -> None:
+        name, state_dir = options.node_name, plugin_dir(options.kubelet_root)
+        host = Host(
+            options.host_root, str(options.driver_root), str(options.sys_root), str(options.proc_root)
+        )
+        cdi_hook = _install_hook(options.cdi_hook, state_dir, "libraries are mounted at their SONAME paths")
+        limit_hook = _install_hook(options.limit_hook, state_dir, "no hard memory limits are set")
+        self._api = api
+        self._state_dir = state_dir
+        self._limit_socket = state_dir / "limit.sock"
+        self._nvidia = Nvidia(host, cdi_hook, has_limit_hook=limit_hook is not None)
+        cluster = KubeCluster(api, name, _policy(options))
+        self.publisher = Publisher(api, name, cluster)
+        self._physical_gpus = PhysicalGpus(api, name, cluster)
+        settings = Settings(
+            name,
+            state_dir,
+            options.cdi_dir,
+            options.poll_interval,
+            options.release_grace,
+            (limit_hook, str(self._limit_socket)) if limit_hook else (),
+            XidRules(options.fatal_xids, options.harmless_xids),
+        )
+
+        def changed() -> None:
+            self.publisher.wake()
+            health_changed()
+
+        passthrough = Passthrough(host, options.vfio_allow_virtual_machines)
+        supervisor = Supervisor(state_dir / SOCKET_NAME)
+        self.node = Node(settings, host, [self._nvidia], cluster, supervisor, passthrough, changed)
+
+    def start(self, loops: Loops, may_publish: Callable[[], bool]) -> None:
+        node, admission = self.node, self.node.parts.admission
+
+        def offers(terms: Terms) -> list[CardOffers] | None:
+            self._physical_gpus.wake()  # they follow the cards and the terms too
+            return node.offers(terms) if may_publish() else None
+
+        node.start(loops)
+        self.publisher.start(loops, offers, node.offers_published)
+        self._physical_gpus.start(
+            loops, lambda: node.status().cards if self.publisher.has_published else None
+        )
+        loops.start(
+            "claim watch", lambda: follow_claims(self._api, admission.reset, admission.update, loops.stopping)
+        )
+        loops.start("verdicts", lambda: node.verdicts.run(loops.stopping))
+        serve_limits(self._limit_socket, node.parts.inventory)
+        serve_status(self._state_dir, node.status)
+        metrics.PER_CARD.source = lambda: node.status().cards
+
+    def readiness(self) -> tuple[bool, str]:
+        if not self.publisher.has_published:
+            return False, "the slices are not published yet"
+        if not self.node.kept_house.is_set():
+            return False, "the CDI specs are not rewritten yet"
+        return True, self.node.summary()
+
+    def close(self) -> None:
+        self._nvidia.close()
+
+
+def _policy(options: argparse.Namespace) -> Policy:
+    return Policy(
+        kinds=options.offers,
+        pinned=options.pin_layout,
+        allow_cross_namespace=options.allow_cross_namespace_sharing,
+        allow_burst=options.allow_burst,
+        vfio=options.vfio,
+        vfio_namespaces=options.vfio_namespaces,
+        evict=options.evict_on_failure,
+    )
+
+
+def _install_hook(source: Path, state_dir: Path, otherwise: str) -> str | None:
+    """The runtime runs hooks on the host, where the image's files are out of reach."""
+    if not source.is_file():
+        log.warning("There is no hook at %s, so %s", source, otherwise)
+        return None
+    target, program = state_dir / source.name, source.read_bytes()
+    if not has_content(target, program):
+        write_atomically(target, program, 0o755, durable=True)
+    return str(target)

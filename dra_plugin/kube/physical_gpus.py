@@ -1,0 +1,141 @@
+"""Keeps the node's PhysicalGPU objects equal to its cards, and writes only those that differ."""
+
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
+
+from dra_plugin import metrics
+from dra_plugin.kube.api import Api, ApiError
+from dra_plugin.kube.cluster import KubeCluster
+from dra_plugin.kube.events import timestamp
+from dra_plugin.kube.watch import Backoff, follow_metadata
+from dra_plugin.model.claims import Json
+from dra_plugin.model.names import DRIVER
+from dra_plugin.model.physical_gpu import API_VERSION, NODE_LABEL, node_label, physical_gpu
+from dra_plugin.model.refusal import Refusal
+from dra_plugin.model.status import CardStatus
+from dra_plugin.threads import Deadline, Loops
+
+log = logging.getLogger(__name__)
+
+PHYSICAL_GPUS = f"/apis/{API_VERSION}/physicalgpus"
+_SETTLE_S = 1.0  # nothing waits for these objects, so a burst of claims costs one write a second
+_LONGEST_PAUSE_S = 60.0
+
+Statuses = Callable[[], Sequence[CardStatus] | None]
+
+
+class PhysicalGpus:
+    def __init__(self, api: Api, node: str, cluster: KubeCluster) -> None:
+        self._api = api
+        self._node = node
+        self._cluster = cluster
+        self._selector = {"labelSelector": f"{NODE_LABEL}={node_label(node)}"}
+        self._wake = threading.Event()
+        self._stale = threading.Event()
+        self._events: queue.SimpleQueue[tuple[str, str | None]] = queue.SimpleQueue()
+        self._versions: deque[str] = deque(maxlen=256)
+        self._stored: dict[str, Json] = {}
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def start(self, loops: Loops, statuses: Statuses) -> None:
+        """`statuses` gives None while too little is known."""
+        self._distrust()
+        loops.start("physical GPUs", lambda: self._run(loops, statuses))
+
+    def _distrust(self) -> None:
+        self._stale.set()
+        self._wake.set()
+
+    def _on_event(self, change: str, metadata: Json) -> None:
+        self._events.put((metadata["name"], None if change == "DELETED" else metadata["resourceVersion"]))
+        self._wake.set()
+
+    def _run(self, loops: Loops, statuses: Statuses) -> None:
+        backoff, complaint, watch = Backoff(_LONGEST_PAUSE_S), "", None
+        while self._wake.wait() and not loops.stopping.is_set():
+            self._wake.clear()
+            try:
+                self._read_if_changed()
+                # Only now: where the CRD is not installed, a watch would fail again and again.
+                watch = watch or loops.start("physical GPU watch", lambda: self._watch(loops.stopping))
+                if (cards := statuses()) is not None:
+                    self._sync(cards)
+                backoff.reset()
+                complaint = ""
+                loops.stopping.wait(_SETTLE_S)
+            except (ApiError, Refusal) as error:
+                metrics.PHYSICAL_GPU_ERRORS.inc()
+                if str(error) != complaint:
+                    complaint = str(error)
+                    log.warning("The PhysicalGPU objects are not up to date yet: %s", error)
+                self._distrust()
+                loops.stopping.wait(backoff.next())
+
+    def _watch(self, stopping: threading.Event) -> None:
+        follow_metadata(self._api, PHYSICAL_GPUS, self._selector, self._on_event, self._distrust, stopping)
+
+    def _read_if_changed(self) -> None:
+        events = [self._events.get() for _ in range(self._events.qsize())]
+        ours = (
+            version in self._versions if version else name not in self._stored for name, version in events
+        )
+        if self._stale.is_set() or not all(ours):
+            self._stale.clear()
+            self._stored = {}
+            for item in self._api.items(PHYSICAL_GPUS, self._selector):
+                self._note(item)
+
+    def _sync(self, cards: Sequence[CardStatus]) -> None:
+        terms = self._cluster.terms(Deadline(0))
+        bodies = (physical_gpu(self._node, self._cluster.node_uid, card, terms) for card in cards)
+        wanted = {body["metadata"]["name"]: body for body in bodies}
+        for name, body in wanted.items():
+            stored = self._stored.get(name, {})
+            _add_times(body, stored)
+            if not _shows(stored, body):
+                query = {"fieldManager": DRIVER, "force": "true"}
+                self._note(self._api.request("PATCH", f"{PHYSICAL_GPUS}/{name}", body, query))
+                metrics.PHYSICAL_GPU_WRITES.inc()
+        for name in self._stored.keys() - wanted.keys():
+            if self._stored[name].get("spec", {}).get("nodeName") == self._node:
+                self._delete(name)
+
+    def _delete(self, name: str) -> None:
+        try:
+            self._api.request("DELETE", f"{PHYSICAL_GPUS}/{name}")
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+        del self._stored[name]
+        metrics.PHYSICAL_GPU_WRITES.inc()
+
+    def _note(self, item: Json) -> None:
+        item["metadata"].pop("managedFields", None)
+        self._stored[item["metadata"]["name"]] = item
+        self._versions.append(item["metadata"]["resourceVersion"])
+
+
+def _add_times(body: Json, stored: Json) -> None:
+    since = {(c["type"], c["status"]): c["lastTransitionTime"] for c in _conditions(stored)}
+    for condition in _conditions(body):
+        condition["lastTransitionTime"] = since.get((condition["type"], condition["status"])) or timestamp()
+
+
+def _conditions(item: Json) -> list[Json]:
+    return list(item.get("status", {}).get("conditions", []))
+
+
+def _shows(stored: Json, body: Json) -> bool:
+    """Labels and owners that others have added are theirs."""
+    metadata = stored.get("metadata", {})
+    return (
+        all(stored.get(part) == body[part] for part in ("spec", "status"))
+        and body["metadata"]["labels"].items() <= metadata.get("labels", {}).items()
+        and body["metadata"]["ownerReferences"][0] in metadata.get("ownerReferences", [])
+    )

@@ -1,0 +1,31 @@
+"""Holds the kubelet's calls while another instance is still in charge of the node."""
+
+import threading
+
+from dra_plugin.kubelet.dra_service import Driver
+from dra_plugin.model.claims import ClaimRef, PreparedDevice
+from dra_plugin.model.refusal import Reason, Refusal
+from dra_plugin.threads import Deadline
+
+
+class Standby:
+    def __init__(self) -> None:
+        self._driver: Driver | None = None
+        self._settled = threading.Event()
+
+    def settle(self, driver: Driver | None) -> None:
+        """Pass calls on from now; with None, refuse them."""
+        self._driver = driver
+        self._settled.set()
+
+    def prepare(self, ref: ClaimRef, deadline: Deadline) -> list[PreparedDevice]:
+        return self._active(deadline).prepare(ref, deadline)
+
+    def unprepare(self, ref: ClaimRef, deadline: Deadline) -> None:
+        self._active(deadline).unprepare(ref, deadline)
+
+    def _active(self, deadline: Deadline) -> Driver:
+        self._settled.wait(deadline.left)
+        if self._driver is None:
+            raise Refusal(Reason.UNAVAILABLE, "the GPU plugin is being replaced; the kubelet will try again")
+        return self._driver

@@ -1,0 +1,106 @@
+"""Writes a card's status as a PhysicalGPU. Nothing in it changes unless the card or its holders do."""
+
+from dra_plugin.model.claims import Json
+from dra_plugin.model.names import DRIVER, Strategy, card_name, shortened
+from dra_plugin.model.status import CardStatus, Phase
+from dra_plugin.model.terms import Terms
+from partition.cards import Card
+
+API_VERSION = f"{DRIVER}/v1alpha1"
+NODE_LABEL = f"{DRIVER}/node"
+
+_MAX_NODE_IN_NAME = 180
+_MAX_NODE_IN_LABEL = 50
+_MAX_CLAIMS = 64
+
+
+def node_label(node: str) -> str:
+    return node if len(node) <= 63 else shortened(node, _MAX_NODE_IN_LABEL)
+
+
+def physical_gpu(node: str, node_uid: str, status: CardStatus, terms: Terms) -> Json:
+    """Its conditions have no times yet."""
+    card = status.card
+    can_share = bool(card and not card.vfio_only and terms.can_share)
+    sharing = {f"{DRIVER}/sharing.{s}": str(can_share and s in terms.policy.kinds).lower() for s in Strategy}
+    return {
+        "apiVersion": API_VERSION,
+        "kind": "PhysicalGPU",
+        "metadata": {
+            "name": f"{shortened(node, _MAX_NODE_IN_NAME)}-{card_name(status.address)}",
+            "labels": {NODE_LABEL: node_label(node), f"{DRIVER}/vendor": status.vendor, **sharing},
+            "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid}],
+        },
+        "spec": {"nodeName": node, "pciAddress": status.address},
+        "status": {
+            "phase": status.phase,
+            **(_identity(card) if card else {}),
+            "currentState": _current_state(status),
+            "conditions": _conditions(status),
+        },
+    }
+
+
+def _identity(card: Card) -> Json:
+    profiles: dict[str | None, Json] = {}
+    for placement in card.partitions:
+        profile: Json = {"name": placement.profile, "memoryMiB": placement.memory_mib, "starts": []}
+        profiles.setdefault(placement.profile, profile)["starts"].append(placement.start)
+    return {
+        "productName": card.product_name,
+        "uuid": card.uuid,
+        "driverVersion": card.driver_version,
+        "capabilities": {
+            "architecture": card.architecture,
+            "computeAPI": card.compute_api,
+            "computeCapability": "{}.{}".format(*card.compute_capability),
+            "memoryMiB": card.whole.memory_mib,
+            "mpsSupported": card.mps_supported,
+            "hardMemoryLimits": card.limits_memory,
+            "partitionSupport": {
+                "supported": card.partition_technology is not None,
+                "technology": card.partition_technology or "",
+                "profiles": list(profiles.values()),
+            },
+        },
+    }
+
+
+def _current_state(status: CardStatus) -> Json:
+    card, (part, memory_mib) = status.card, status.reserved()
+    mode = "Enabled" if card and card.partitioned else "Disabled"
+    instances = sorted((i.placement for i in card.instances) if card else (), key=lambda p: p.start)
+    claims = [
+        {"namespace": t.namespace, "name": t.claim, "device": t.holding.device, "kind": t.holding.kind}
+        for t in status.tenancies
+        if not t.holding.admin
+    ]
+    return {
+        "kernelDriver": (status.pci and status.pci.driver) or "",
+        "partition": {
+            "mode": mode if card and card.partition_technology else "NotAvailable",
+            "instances": [{"profile": p.profile, "start": p.start} for p in instances],
+        },
+        "holdings": len(claims),
+        "reservedPercent": round(part * 100),
+        "reservedMemoryMiB": memory_mib,
+        "claims": claims[:_MAX_CLAIMS],
+        "foreignProcesses": sorted({process.name for process in status.foreign}),
+    }
+
+
+def _conditions(status: CardStatus) -> list[Json]:
+    def condition(kind: str, holds: bool, reason: str, message: str = "") -> Json:
+        return {"type": kind, "status": str(holds), "reason": reason, "message": message}
+
+    if status.phase is Phase.UNSUPPORTED:
+        trouble = "NoDriver"
+    else:
+        trouble = "Failed" if status.faults else "Unreachable"
+    names = ", ".join(sorted({process.name for process in status.foreign}))
+    changed = "Held" if status.tenancies else "Changed"
+    return [
+        condition("Healthy", not status.message, trouble if status.message else "NoFault", status.message),
+        condition("Busy", bool(names), "ForeignProcess" if names else "NoForeignProcess", names),
+        condition("Restored", status.is_restored, "AsFound" if status.is_restored else changed),
+    ]

@@ -1,0 +1,115 @@
+"""A node's cards as an operator sees them: in `gpu-dra list`, in PhysicalGPU objects and in metrics."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from dra_plugin.model.faults import Fault, describe
+from dra_plugin.model.holdings import Holding
+from dra_plugin.model.names import placement_named
+from partition.cards import Card, PciDevice
+from partition.errors import HardwareError, NoDriver
+
+
+class Phase(StrEnum):
+    AVAILABLE = "Available"
+    IN_USE = "InUse"
+    PASSTHROUGH = "Passthrough"
+    UNHEALTHY = "Unhealthy"
+    UNSUPPORTED = "Unsupported"  # no driver that the plugin can use
+
+
+@dataclass(frozen=True)
+class Tenancy:
+    """One holding of a prepared claim."""
+
+    namespace: str
+    claim: str
+    uid: str
+    holding: Holding
+    pods: tuple[str, ...] = ()  # as far as the watch knows them
+    leaving: bool = False
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    name: str
+
+
+@dataclass(frozen=True)
+class CardStatus:
+    address: str
+    vendor: str
+    pci: PciDevice | None  # None once it has left the bus
+    card: Card | None  # the last good reading
+    phase: Phase
+    message: str  # why it is out of service, wholly or in part
+    faults: tuple[Fault, ...]
+    tenancies: tuple[Tenancy, ...]
+    foreign: tuple[Process, ...]  # processes in the way that belong to no claim
+    is_restored: bool  # nothing is held, and no change of the plugin's is left on it
+
+    def reserved(self) -> tuple[float, int]:
+        """The part of the card, from 0 to 1, and the memory in MiB that its holdings reserve."""
+        card, part, memory_mib = self.card, 0.0, 0
+        for holding in (t.holding for t in self.tenancies if not t.holding.admin):
+            if card and (placement := placement_named(card, holding.device)):
+                usage = holding.usage
+                size = _units(placement.uses) / _units(card.budget)
+                part += size * (usage.percent if usage else 100) / 100
+                memory_mib += usage.memory_mib if usage else placement.memory_mib
+        return part, memory_mib
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    node: str
+    plugin_version: str
+    bare_metal: bool
+    cards: tuple[CardStatus, ...]
+    platform: str = "native"
+
+
+def card_status(
+    address: str,
+    vendor: str,
+    pci: PciDevice | None,
+    card: Card | None,
+    problem: HardwareError | None = None,
+    faults: Sequence[Fault] = (),
+    tenancies: Sequence[Tenancy] = (),
+    foreign: Sequence[Process] = (),
+    is_changed: bool = False,
+) -> CardStatus:
+    is_held = any(not tenancy.holding.admin for tenancy in tenancies)
+    if faults or problem:
+        is_unsupported = isinstance(problem, NoDriver) and not (faults or is_held)
+        phase = Phase.UNSUPPORTED if is_unsupported else Phase.UNHEALTHY
+    elif card and card.passed_through:
+        phase = Phase.PASSTHROUGH
+    else:
+        phase = Phase.IN_USE if is_held or foreign else Phase.AVAILABLE
+    return CardStatus(
+        address=address,
+        vendor=vendor,
+        pci=pci,
+        card=card,
+        phase=phase,
+        message=describe(faults) or str(problem or ""),
+        faults=tuple(faults),
+        tenancies=tuple(tenancies),
+        foreign=tuple(foreign),
+        is_restored=not (tenancies or is_changed),
+    )
+
+
+def foreign_pids(card: Card, tenancies: Sequence[Tenancy]) -> list[int]:
+    """The processes on placements that no claim holds."""
+    held = {placement_named(card, t.holding.device) for t in tenancies if not t.holding.admin}
+    placements = (card.whole, *(instance.placement for instance in card.instances))
+    return [pid for placement in placements if placement not in held for pid in card.pids_on(placement)]
+
+
+def _units(uses: Mapping[str, int]) -> int:
+    return sum(name.startswith("unit-") for name in uses) or 1

@@ -1,0 +1,47 @@
+"""Gathers the state of the node's cards, from memory."""
+
+from dra_plugin.model.status import CardStatus, Process, Tenancy, card_status, foreign_pids
+from dra_plugin.node.inventory import Slot
+from dra_plugin.node.parts import Parts
+from partition.errors import Unreachable
+from partition.host import Host
+
+_MAX_FOREIGN = 32
+
+
+def card_statuses(parts: Parts, host: Host) -> tuple[CardStatus, ...]:
+    """Of every card that has been read, and of any that has left the bus under a claim."""
+    tenancies: dict[str, list[Tenancy]] = {}
+    for record in sorted(parts.ledger.records(), key=lambda r: (r.namespace, r.name)):
+        pods = parts.admission.pods_of(record.uid)
+        for holding in record.holdings:
+            tenancy = Tenancy(record.namespace, record.name, record.uid, holding, pods, record.leaving)
+            tenancies.setdefault(holding.card, []).append(tenancy)
+    slots = {slot.pci.address: slot for slot in parts.inventory.slots()}
+    statuses = [
+        _of_slot(parts, host, slot, tenancies.get(address, []))
+        for address, slot in slots.items()
+        if slot.card or slot.problem
+    ]
+    for address in tenancies.keys() - slots.keys():
+        problem = Unreachable(f"card {address} has left the PCI bus")
+        statuses.append(card_status(address, "unknown", None, None, problem, tenancies=tenancies[address]))
+    return tuple(sorted(statuses, key=lambda status: status.address))
+
+
+def _of_slot(parts: Parts, host: Host, slot: Slot, tenancies: list[Tenancy]) -> CardStatus:
+    card, problem = slot.card, slot.problem
+    if card and not problem and parts.hardware.is_stranded(card):
+        problem = Unreachable(f"card {card.address} is not back on its own driver")
+    pids = dict.fromkeys([*(foreign_pids(card, tenancies) if card and not problem else ()), *slot.blockers])
+    return card_status(
+        slot.pci.address,
+        slot.vendor.name,
+        slot.pci,
+        card,
+        problem,
+        slot.faults,
+        tenancies,
+        [Process(pid, host.process_name(pid)) for pid in list(pids)[:_MAX_FOREIGN]],
+        parts.hardware.is_changed(slot.pci.address),
+    )
