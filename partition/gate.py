@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from partition.errors import InUse
+from partition.errors import Busy
 
 _PATIENCE_S = 10.0
 
@@ -36,7 +36,7 @@ class Gate:
         try:
             with self._condition:
                 if not self._condition.wait_for(lambda: not self._inside, _PATIENCE_S):
-                    raise InUse("a call on another card is still running in the driver")
+                    raise Busy("a call on another card is still running in the driver")
             yield
         finally:
             with self._condition:

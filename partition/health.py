@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from partition.errors import Unreachable
+
 
 @dataclass(frozen=True)
 class Event:
@@ -9,12 +11,14 @@ class Event:
 
     xid: int | None  # None for an uncorrectable memory error
     instance_id: int | None = None  # None unless it names one partition
+    is_late: bool = False  # not from the session that read the card, so perhaps from before a reset
 
 
 @dataclass(frozen=True)
 class Health:
     events: tuple[Event, ...] = ()  # since the last look
-    lost: str | None = None  # why the card could not be read
-    remedy: str | None = None  # what the driver asks for, such as "a reset"
-    memory_errors: int = 0  # uncorrectable ones, since the last reset
+    error: Unreachable | None = None  # why the card could not be read; then the rest is unknown
+    was_heard: bool = False  # a session has listened since the last look
+    remedy: str | None = None  # what the driver asks for, such as "a reset"; empty if it asks for nothing
+    memory_errors: int | None = None  # uncorrectable ones, since the last reset
     odometer: int | None = None  # only grows, until the card is reset

@@ -2,12 +2,16 @@
 
 import ctypes
 import os
+import stat
+import struct
 
 NOSUID, NODEV, NOEXEC, REMOUNT = 0x2, 0x4, 0x8, 0x20
 NOSYMFOLLOW = 0x100  # ignored before Linux 5.10
 BIND, RECURSIVE, SLAVE = 0x1000, 0x4000, 0x80000
 _CLONE_NEWNS = 0x20000
 _DETACH, _NOFOLLOW = 0x2, 0x8
+_AT_FDCWD, _STATX_DONT_SYNC, _STATX_TYPE = -100, 0x4000, 0x1
+_STATX_SIZE, _STATX_MODE_AT, _STATX_RDEV_AT = 256, 28, 128
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -24,6 +28,16 @@ def detach(target: str) -> None:
 
 def unshare_mounts() -> None:
     _check(_libc.unshare(_CLONE_NEWNS), "cannot make a mount namespace")
+
+
+def character_device(path: str) -> int | None:
+    """Its number, if it is one. Unlike `os.stat`, this does not wait for a dead NFS or FUSE server."""
+    facts = ctypes.create_string_buffer(_STATX_SIZE)
+    _check(
+        _libc.statx(_AT_FDCWD, os.fsencode(path), _STATX_DONT_SYNC, _STATX_TYPE, facts), f"cannot stat {path}"
+    )
+    (mode,) = struct.unpack_from("H", facts, _STATX_MODE_AT)
+    return os.makedev(*struct.unpack_from("II", facts, _STATX_RDEV_AT)) if stat.S_ISCHR(mode) else None
 
 
 def _check(result: int, failure: str) -> None:

@@ -48,7 +48,7 @@ class Vendor(Protocol):
     def recognises(self, device: PciDevice) -> bool: ...
 
     def examine(self, device: PciDevice, aside: bool = False) -> tuple[Card | None, Health]:
-        """A reading, or None if the card is lost. With `aside` it is not kept open, so it can be reset."""
+        """A reading, or None if it gives none. With `aside` it is not kept open, so it can be reset."""
 
     def watch(self, deaf: Callable[[], None]) -> None:
         """Call `deaf` when health events stop being heard until each card is examined again."""

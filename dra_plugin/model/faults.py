@@ -8,6 +8,7 @@ from enum import StrEnum
 from dra_plugin.model.names import device_name, placement_named
 from dra_plugin.model.refusal import quoted
 from partition.cards import Card, Placement
+from partition.errors import Lost
 from partition.health import Event, Health
 
 # NVIDIA's catalog ignores these or blames the application. So do its own plugins with 45 and 109, and 154
@@ -16,6 +17,7 @@ _HARMLESS = (
     "8, 11, 13, 25, 31, 32, 37-41, 43-45, 60, 63, 66-72, 75-77, 80, 82-86, 88, 89, 92-94, 96-107, 109, "
     "121, 126-135, 137, 139, 141, 152-154, 157, 160, 161"
 )
+_MEMORY_XIDS = (None, 48, 94, 95)  # these say where an uncorrectable error was
 _MAX_XID = 999
 _MAX_FAULTS = 32
 
@@ -43,7 +45,8 @@ class Condition:
     """Stored in card records, so a new field needs a default."""
 
     faults: tuple[Fault, ...] = ()
-    was_down: bool = False  # lost, without a driver or awaiting a remedy: it cannot return unreset
+    was_down: bool = False  # lost or without a driver: it cannot return unreset
+    memory_errors: int = 0  # those that are accounted for
     odometer: int | None = field(default=None, compare=False)
 
 
@@ -65,20 +68,38 @@ def condition_after(before: Condition, health: Health, card: Card, rules: XidRul
 
     `card` has the instances that the events may name.
     """
-    is_down = bool(health.lost or health.remedy)
-    restarted = health.odometer is not None and health.odometer < (before.odometer or 0)
-    faults = [] if (before.was_down or restarted) and not is_down else list(before.faults)
-    faults += (_fault(event, card) for event in health.events if rules.is_fatal(event))
-    # What follows finds the faults whose events came while nobody listened.
-    if health.memory_errors and not any(fault.cause is Cause.MEMORY for fault in faults):
-        faults.append(_fault(Event(xid=None), card))
-    if health.lost:
+    was_reset = _was_reset(before, health)
+    before = Condition() if was_reset else before
+    # The driver's request alone ends when it is withdrawn.
+    faults = [f for f in before.faults if not (f.cause is Cause.DRIVER and health.remedy == "")]
+    events = [event for event in health.events if not (was_reset and event.is_late)]
+    faults += (_fault(event, card) for event in events if rules.is_fatal(event))
+    # What follows also finds the faults whose events came while nobody listened.
+    if (health.memory_errors or 0) > before.memory_errors:
+        places = [event.instance_id for event in events if event.xid in _MEMORY_XIDS] or [None]
+        faults += (_fault(Event(None, place), card) for place in places)
+    is_lost = isinstance(health.error, Lost)
+    if is_lost:
         faults.append(Fault(Cause.LOST, "the driver has lost it"))
     if health.remedy:
         faults.append(Fault(Cause.DRIVER, f"the driver asks for {health.remedy}"))
     # Those of the whole card first, so that the limit never drops them.
     kept = sorted(dict.fromkeys(faults), key=lambda fault: fault.partition is not None)[:_MAX_FAULTS]
-    return Condition(tuple(kept), is_down, health.odometer if kept else None)
+    return Condition(
+        tuple(kept),
+        before.was_down or is_lost,
+        before.memory_errors if health.memory_errors is None else health.memory_errors,
+        before.odometer if health.odometer is None else health.odometer,
+    )
+
+
+def _was_reset(before: Condition, health: Health) -> bool:
+    if health.error:
+        return False
+    if health.odometer is not None:
+        return before.was_down or health.odometer < (before.odometer or 0)
+    had_asked = any(fault.cause is Cause.DRIVER for fault in before.faults)
+    return before.was_down or (had_asked and health.remedy == "" and before.odometer is None)
 
 
 def describe(faults: Sequence[Fault]) -> str:

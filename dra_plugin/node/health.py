@@ -1,6 +1,7 @@
 """Keeps each card's condition in its record, and reports changes."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 from dra_plugin import metrics
@@ -39,7 +40,7 @@ class HealthLog:
             self._records.put_if_possible(
                 replace(record, condition=after, description=record.description if record.is_away else card)
             )
-        elif after.faults:
+        else:  # the odometer
             self._records.remember(replace(record, condition=after))
         for fault in after.faults:
             if fault not in before.faults:
@@ -49,6 +50,14 @@ class HealthLog:
             log.info("%s", message)
             self._cluster.tell_node("GPURecovered", message, is_warning=False)
         return after.faults
+
+    def awaits_reset(self, card: Card, faults: Sequence[Fault]) -> bool:
+        """With only a partition failed, the reset waits for its neighbours, whose events must be heard."""
+        if any(fault.partition is None for fault in faults):
+            return True
+        holdings = (h for record in self._ledger.records() for h in record.holdings)
+        is_held = any(h.card == card.address and not h.admin for h in holdings)
+        return bool(faults) and not is_held and not any(instance.pids for instance in card.instances)
 
     def note_no_driver(self, card: Card) -> None:
         record = self._records.get(card)

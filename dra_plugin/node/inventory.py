@@ -14,7 +14,7 @@ from dra_plugin.node.locks import Locks
 from dra_plugin.threads import Deadline, Loops
 from partition.cards import Card, PciDevice, Placement
 from partition.discovery import Bus
-from partition.errors import HardwareError, Hung, Interrupted, Lost, NoDriver
+from partition.errors import HardwareError, Hung, Interrupted, NoDriver, Unreachable
 from partition.host import Host
 from partition.vendor import Vendor
 from partition.vfio.functions import is_vfio
@@ -51,12 +51,6 @@ class Slot:
 
     def faults_on(self, placement: Placement) -> list[Fault]:
         return [fault for fault in self.faults if self.card and fault.affects(self.card, placement)]
-
-    @property
-    def awaits_reset(self) -> bool:
-        """A failed partition can wait until its neighbours have finished; their events must be heard."""
-        is_idle = not (self.card and any(instance.pids for instance in self.card.instances))
-        return any(is_idle or fault.partition is None for fault in self.faults)
 
 
 class Inventory:
@@ -165,12 +159,13 @@ class Inventory:
         if slot.card and pci.driver is None:
             self._health.note_no_driver(slot.card)
 
-        card, health = slot.vendor.examine(pci, aside=slot.awaits_reset)
+        aside = bool(slot.card and slot.faults and self._health.awaits_reset(slot.card, slot.faults))
+        card, health = slot.vendor.examine(pci, aside)
         if (known := card or slot.card) and (faults := self._health.note(known, health)) != slot.faults:
             slot.faults = faults
             self._changed()
         if card is None:
-            raise Lost(health.lost)
+            raise health.error or Unreachable(f"card {address} gave no reading")
         return card
 
     def _read_all_soon(self) -> None:

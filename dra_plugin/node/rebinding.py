@@ -46,7 +46,10 @@ class Rebinding:
 
     def is_due(self, card: Card, wanted: bool) -> bool:
         """Whether a rebind that was begun is unfinished, or no longer wanted."""
-        return self._records.get(card).is_away and not (wanted and is_vfio(card.pci.driver))
+        record = self._records.get(card)
+        if wanted:
+            return record.is_away and not is_vfio(card.pci.driver)
+        return record.is_away or record.baseline_persistent
 
     def give(self, slot: Slot, card: Card) -> Card:
         vendor, record = slot.vendor, self._records.get(card)
@@ -55,7 +58,8 @@ class Rebinding:
                 record,
                 description=card,
                 earlier_drivers=self._passthrough.drivers(card.address),
-                baseline_persistent=not card.passed_through and vendor.is_persistent(card),
+                baseline_persistent=record.baseline_persistent
+                or (not card.passed_through and vendor.is_persistent(card)),
             )
             self._records.put(record)
         try:
@@ -73,32 +77,30 @@ class Rebinding:
         return self._inventory.read(slot)
 
     def take_back(self, slot: Slot, card: Card) -> Card:
-        record = self._records.get(card)
-        if not record.is_away:
-            return card
+        if self._records.get(card).is_away:
+            card = self._restore_drivers(slot, self._records.get(card))
+        if self._records.get(card).baseline_persistent and not card.passed_through:
+            try:
+                slot.vendor.set_persistent(card, True)
+                self._records.put_if_possible(replace(self._records.get(card), baseline_persistent=False))
+            except HardwareError as error:  # the card serves without it, and housekeeping tries again
+                log.warning("Card %s is not back in persistence mode yet: %s", card.address, error)
+        return card
+
+    def _restore_drivers(self, slot: Slot, record: CardRecord) -> Card:
         try:
             self._passthrough.restore(record.earlier_drivers)
         except HardwareError:
             self._read_again(slot)
             raise
-        back = self._inventory.read(slot)
-        if not back.passed_through:
-            self._restore_settings(slot, back, record)
-        self._records.put_if_possible(
-            replace(self._records.get(back), earlier_drivers={}, baseline_persistent=False)
-        )
+        card = self._inventory.read(slot)
+        done = replace(self._records.get(card), earlier_drivers={})
+        # The driver has forgotten it. As a baseline, it is restored with the settings of shares.
+        if record.description and record.description.compute_mode != card.compute_mode:
+            done = replace(done, baseline_compute_mode=record.description.compute_mode)
+        self._records.put_if_possible(done)
         log.info("Card %s is back from passthrough", card.address)
         return self._inventory.read(slot)
-
-    def _restore_settings(self, slot: Slot, card: Card, record: CardRecord) -> None:
-        """The driver has forgotten them. A card that lacks them is still better than none."""
-        try:
-            if record.baseline_persistent:
-                slot.vendor.set_persistent(card, True)
-            if record.description and record.description.compute_mode != card.compute_mode:
-                slot.vendor.set_compute_mode(card, record.description.compute_mode)
-        except HardwareError as error:
-            log.warning("Card %s is back without its earlier settings: %s", card.address, error)
 
     def _read_again(self, slot: Slot) -> None:
         with contextlib.suppress(HardwareError):  # noted in the slot

@@ -81,7 +81,7 @@ class CardRecord:
     def is_changed(self) -> bool:
         """Whether anything is still to be restored."""
         baselines = (self.baseline_partitioned, self.baseline_compute_mode, self.baseline_time_slice)
-        return self.is_away or any(baseline is not None for baseline in baselines)
+        return self.is_away or self.baseline_persistent or any(baseline is not None for baseline in baselines)
 
     @property
     def is_away(self) -> bool:

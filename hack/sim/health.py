@@ -1,6 +1,7 @@
 """A card's events, and the counters that tell of its health."""
 
 import time
+from pathlib import Path
 
 from hack.sim.state import NO_ID, Card, Event
 
@@ -12,6 +13,7 @@ _ACTIONS = {
     **dict.fromkeys((46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158), _RESET),
     **dict.fromkeys((XID_FELL_OFF_THE_BUS, 151), _REBOOT),
 }
+_UNCORRECTABLE = (48, 94, 95)
 _DAY_MILLISECONDS = 24 * 3600 * 1000
 
 
@@ -26,14 +28,23 @@ def _add_event(card: Card, event: Event) -> None:
     age(card)
 
 
-def raise_xid(card: Card, xid: int, gi: int = NO_ID) -> None:
+def raise_xid(root: Path, card: Card, xid: int, gi: int = NO_ID) -> None:
+    where = card.pci.decode().rpartition(".")[0] + ("" if gi == NO_ID else f" GPU-I:{gi:02d}")
+    with (root / "dev/kmsg").open("a") as kernel_log:
+        kernel_log.write(f"4,{card.event_count},0,-;NVRM: Xid (PCI:{where}): {xid}, pid=1, name=trainer\n")
     _add_event(card, Event(_XID, xid, gi))
+    if xid in _UNCORRECTABLE:
+        _count_memory_error(card)
     if gi == NO_ID:
         card.recovery_action = max(card.recovery_action, _ACTIONS.get(xid, 0))
 
 
 def raise_ecc(card: Card) -> None:
     _add_event(card, Event(_DOUBLE_BIT_ECC, 0, NO_ID))
+    _count_memory_error(card)
+
+
+def _count_memory_error(card: Card) -> None:
     card.ecc_volatile += 1
     card.ecc_aggregate += 1
 

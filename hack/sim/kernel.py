@@ -30,6 +30,7 @@ def boot(root: Path, host: Host) -> None:
     flags = "fpu vme de pse tsc msr pae sse sse2" + (" hypervisor" if host.vm else " vmx")
     files.write(root / "proc/cpuinfo", f"processor\t: 0\nvendor_id\t: GenuineIntel\nflags\t\t: {flags}\n\n")
     files.write(root / "proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
+    files.write(root / "dev/kmsg", "")
     files.make_node(root / "dev/dri/card0", host.drm_major, 0)
 
 

@@ -91,16 +91,18 @@ class Simulator(BusControls):
                 cards.reset(self._state, card)
             if kind == "lost":
                 card.lost = 1
-                health.raise_xid(card, health.XID_FELL_OFF_THE_BUS)
+                health.raise_xid(self.root, card, health.XID_FELL_OFF_THE_BUS)
             if xid is not None:
-                health.raise_xid(card, xid)
+                health.raise_xid(self.root, card, xid)
 
     def raise_xid(self, pci: str, xid: int, start: int | None = None) -> None:
         """With `start`, the event names that instance and asks for no recovery of the card."""
         if not 0 <= xid <= NO_ID:
             raise SimError(f"{xid} is no Xid")
         with self._change(pci) as card:
-            health.raise_xid(card, xid, NO_ID if start is None else cards.instance_at(card, start).id)
+            health.raise_xid(
+                self.root, card, xid, NO_ID if start is None else cards.instance_at(card, start).id
+            )
 
     def raise_ecc(self, pci: str) -> None:
         """A double-bit error: its event and its count, but no Xid."""

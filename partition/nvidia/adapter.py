@@ -9,11 +9,12 @@ from typing import cast
 from partition import pci_names
 from partition.cards import Card, PciDevice, Placement
 from partition.discovery import drm_nodes
-from partition.errors import HardwareError, NoDriver, Unfit
+from partition.errors import HardwareError, Hung, NoDriver, Unfit
 from partition.health import Health
 from partition.host import Host, read_text
 from partition.nvidia import device_nodes, smi, time_slicing
 from partition.nvidia.driver_files import DriverFiles, link_hook
+from partition.nvidia.kernel_log import KernelLog
 from partition.nvidia.sessions import Sessions
 from partition.nvidia.target import Target
 from partition.vendor import DeviceNode, Edits
@@ -40,13 +41,22 @@ class Nvidia:
         self._hook = hook
         self._has_limit_hook = has_limit_hook
         self._sessions = Sessions(host, call_deadline_s)
+        self._kernel_log = KernelLog(host)
 
     def recognises(self, device: PciDevice) -> bool:
         return device.vendor_id == _VENDOR_ID
 
     def examine(self, device: PciDevice, aside: bool = False) -> tuple[Card | None, Health]:
-        card, health = cast(tuple[Card | None, Health], self._call("examine", device, aside=aside))
-        return card, replace(health, events=self._sessions.rescued_events(device.address) + health.events)
+        try:
+            card, health = cast(tuple[Card | None, Health], self._call("examine", device, aside=aside))
+        except Hung as error:
+            card, health = None, Health(error=error)
+        if health.error and not aside:
+            self._sessions.renew_if_old()
+        logged = self._kernel_log.take(device.address)
+        late = {*self._sessions.rescued_events(device.address), *(() if health.was_heard else logged)}
+        late -= {replace(event, is_late=True) for event in health.events}
+        return card, replace(health, events=(*late, *health.events))
 
     def watch(self, deaf: Callable[[], None]) -> None:
         self._sessions.on_ended = deaf
@@ -116,6 +126,7 @@ class Nvidia:
         return Edits(nodes=tuple(nodes))
 
     def check_can_leave(self, card: Card) -> None:
+        self._sessions.check_not_stuck()
         modeset = read_text(self._host.sys / "module/nvidia_drm/parameters/modeset")
         if modeset in ("Y", "1") and drm_nodes(self._host, card.address):
             raise Unfit(
@@ -145,6 +156,7 @@ class Nvidia:
         self._call("set_persistent", card.pci, enabled)
 
     def close(self) -> None:
+        self._kernel_log.close()
         self._sessions.close()
 
     def _card_call(self, function: str, device: PciDevice, *args: object) -> Card:
@@ -158,7 +170,7 @@ class Nvidia:
             files = DriverFiles(self._host)
             library = str(files.nvml())
         except NoDriver:
-            self.close()
+            self._sessions.close()
             raise
         has_mps = files.program("nvidia-cuda-mps-control") is not None
         target = Target(library, device, self._host.bare_metal, has_mps, self._limits_memory(files))

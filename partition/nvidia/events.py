@@ -35,14 +35,15 @@ _kept: dict[str, list[Event]] = {}
 
 def health(address: str, device: Any) -> Health:
     """Events are registered before the state is read, so that no fault falls between the two."""
+    was_heard = address in _sets and address not in _kept
     watch(address, device)
-    uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
-    return Health(
-        remedy=_remedy(device),
-        memory_errors=optional(pynvml.nvmlDeviceGetTotalEccErrors, device, *uncorrected) or 0,
-        odometer=optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, device),
-        events=take(address),
-    )
+    remedy, odometer = _remedy(device), optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, device)
+    memory_errors, events = _memory_errors(device), take(address)
+    if events:  # counted again, so that an error and the Xid that says where it was come together
+        _kept[address] = list(events)
+        memory_errors = _memory_errors(device)
+        del _kept[address]
+    return Health(events, None, was_heard, remedy, memory_errors, odometer)
 
 
 def watch(address: str, device: Any) -> None:
@@ -96,7 +97,13 @@ def _remedy(device: Any) -> str | None:
     values = optional(pynvml.nvmlDeviceGetFieldValues, device, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
     if values is None or values[0].nvmlReturn != pynvml.NVML_SUCCESS:
         return None
-    return _REMEDIES.get(values[0].value.uiVal)
+    return _REMEDIES.get(values[0].value.uiVal, "")
+
+
+def _memory_errors(device: Any) -> int | None:
+    uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
+    count: int | None = optional(pynvml.nvmlDeviceGetTotalEccErrors, device, *uncorrected)
+    return count
 
 
 def _free(event_set: Any) -> None:

@@ -52,8 +52,10 @@ def examine(target: Target) -> tuple[Card | None, Health]:
     try:
         with _device(target, "reading", otherwise=Unreachable) as device:
             return _read(target, device), events.health(target.pci.address, device)
-    except Lost as error:
-        return None, Health(events.take(target.pci.address), lost=str(error))
+    except NoDriver:
+        raise
+    except Unreachable as error:
+        return None, Health(events.take(target.pci.address), error)
 
 
 def queued_events() -> dict[str, tuple[Event, ...]]:
@@ -169,7 +171,7 @@ def _handle(target: Target) -> Any:
         return pynvml.nvmlDeviceGetHandleByPciBusId(target.pci.address)
     except pynvml.NVMLError as error:
         # A card that has fallen off the bus often gives Unknown Error here, not GPU is lost.
-        kind = Lost if error.value == pynvml.NVML_ERROR_UNKNOWN else _ERRORS.get(error.value, Unreachable)
+        kind = _ERRORS.get(error.value, Unreachable)
         kind = kind if issubclass(kind, Unreachable) else Unreachable
         raise kind(f"NVML cannot open card {target.pci.address}: {error} (NVML {error.value})") from None
 

@@ -8,9 +8,10 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from partition.errors import HardwareError, Hung, InUse, Unreachable
+from partition.errors import Busy, HardwareError, Hung, Unreachable
 from partition.gate import Gate
 from partition.health import Event
 from partition.host import Host
@@ -18,6 +19,7 @@ from partition.nvidia.target import Target
 from partition.worker import Worker
 
 _MODULE = "partition.nvidia.nvml"
+_STUCK = "an earlier call is still stuck in the driver, and may hold every card open"
 _RETRY_SESSION_S = 30.0
 _HUNG_EXIT_WAIT_S = 2.0
 _EXIT_WAIT_S = 10.0  # without persistence mode the driver shuts each card down as its last client leaves
@@ -52,12 +54,22 @@ class Sessions:
                 self._hung[address] = worker
                 raise
             except Unreachable:
-                if not aside and time.monotonic() - worker.started > _RETRY_SESSION_S:
-                    self._retire(worker)
+                if not aside:
+                    self.renew_if_old()
                 raise
             finally:
                 if aside:
                     worker.retire()
+
+    def renew_if_old(self) -> None:
+        """For when a card does not answer: only a new session sees it once it is back."""
+        with self._lock:
+            if self._worker and time.monotonic() - self._worker.started > _RETRY_SESSION_S:
+                self._drop_worker()
+
+    def check_not_stuck(self) -> None:
+        if not all(worker.wait_for_end(0) for worker in list(self._hung.values())):
+            raise Busy(_STUCK)
 
     def rescued_events(self, address: str) -> tuple[Event, ...]:
         """Those that were still queued in a session when it was ended."""
@@ -73,7 +85,7 @@ class Sessions:
             if worker:
                 self._rescue_and_retire(worker)
             if not all(worker.wait_for_end(_EXIT_WAIT_S) for worker in alive):
-                raise InUse("an earlier call is still stuck in the driver, and holds every card open")
+                raise Busy(_STUCK)
             yield
 
     def close(self) -> None:
@@ -108,11 +120,6 @@ class Sessions:
         self._alive = [*(old for old in self._alive if not old.wait_for_end(0)), worker]
         return worker
 
-    def _retire(self, worker: Worker) -> None:
-        with self._lock:
-            if worker is self._worker:
-                self._drop_worker()
-
     def _drop_worker(self) -> None:
         if self._worker:
             threading.Thread(target=self._rescue_and_retire, args=(self._worker,), daemon=True).start()
@@ -123,7 +130,9 @@ class Sessions:
             queued = worker.call("queued_events")
             with self._lock:
                 for address, events in queued.items():
-                    self._rescued[address] = self._rescued.get(address, ()) + events
+                    self._rescued[address] = self._rescued.get(address, ()) + tuple(
+                        replace(event, is_late=True) for event in events
+                    )
         worker.retire()
         self.on_ended()
 

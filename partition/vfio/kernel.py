@@ -3,9 +3,9 @@
 import contextlib
 import errno
 import os
-import stat
 from collections.abc import Iterator, Set
 
+from partition import linux
 from partition.errors import HardwareError
 
 _VFIO_DEVICE = "anon_inode:[vfio-device]"
@@ -32,7 +32,7 @@ def holders(proc: str, devices: Set[int], addresses: Set[str]) -> tuple[int, ...
     Numbers are compared, not files: a container has device nodes of its own.
     """
     pids = (int(name) for name in _list(proc) if name.isdigit())
-    return tuple(sorted(pid for pid in pids if _holds(f"{proc}/{pid}", devices, addresses)))
+    return tuple(sorted(pid for pid in pids if _holds(_live_task(f"{proc}/{pid}"), devices, addresses)))
 
 
 def suspects(proc: str, group_node: str) -> tuple[int, ...]:
@@ -41,8 +41,18 @@ def suspects(proc: str, group_node: str) -> tuple[int, ...]:
     A device stays open after its group's descriptor is closed. A mapping of it does not say which
     device it is, and a descriptor does only on recent kernels. But the group cannot be opened meanwhile.
     """
-    pids = [int(name) for name in _list(proc) if name.isdigit() and _has_vfio_device(f"{proc}/{name}")]
+    pids = [
+        int(name) for name in _list(proc) if name.isdigit() and _has_vfio_device(_live_task(f"{proc}/{name}"))
+    ]
     return tuple(sorted(pids)) if pids and _is_taken(group_node) else ()
+
+
+def _live_task(process: str) -> str:
+    """A process whose main thread has ended shows its files under its other threads alone."""
+    if _list(f"{process}/fd"):
+        return process
+    threads = (f"{os.path.dirname(process)}/{thread}" for thread in _list(f"{process}/task"))
+    return next((thread for thread in threads if _list(f"{thread}/fd")), process)
 
 
 def _has_vfio_device(process: str) -> bool:
@@ -87,10 +97,9 @@ def _mapped_devices(process: str) -> Iterator[str]:
 
 def _is_device(path: str, devices: Set[int]) -> bool:
     try:
-        found = os.stat(path)
+        return linux.character_device(path) in devices
     except OSError:
         return False
-    return stat.S_ISCHR(found.st_mode) and found.st_rdev in devices
 
 
 def _list(folder: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Checks, binds and restores. Each can be repeated from any half-done state."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
@@ -12,6 +13,8 @@ from partition.vendor import DeviceNode, Edits
 from partition.vfio import functions, modules
 from partition.vfio.functions import is_vfio
 from partition.worker import Worker
+
+log = logging.getLogger(__name__)
 
 _WRITE_DEADLINE_S = 20.0
 # An unbind that takes longer is past the point where a new client can stop it, or hangs anyway.
@@ -105,7 +108,7 @@ class Passthrough:
         moved = [f for f in earlier if not is_vfio(earlier[f]) and functions.folder(self._host, f).exists()]
         if not moved:
             return
-        address, failed = next(iter(earlier)), []
+        address, failed = next(iter(earlier)), {}
         with self._worker(address) as worker:
             if bound := [f for f in moved if is_vfio(functions.driver(self._host, f))]:
                 self._require_unheld(worker, address, bound, ())
@@ -118,10 +121,14 @@ class Passthrough:
                 if driver and is_loaded and not functions.driver(self._host, function):
                     self._override(worker, function, driver)  # or any driver that matches might take it
                     if not self._probe(worker, function, driver):
-                        failed.append(f"{driver} did not take {function} back")
+                        failed[function] = (
+                            f"{driver} did not take {function} back; the node's kernel log says why"
+                        )
                 self._override(worker, function, "")
-        if failed:
-            raise NoDriver(f"{', '.join(failed)}; the node's kernel log says why")
+        if address in failed:
+            raise NoDriver(failed[address])
+        for message in failed.values():  # the card computes without its audio
+            log.warning("%s", message)
 
     def edits(self, address: str) -> Edits:
         drivers = self.drivers(address)
@@ -149,7 +156,7 @@ class Passthrough:
         known = (*nodes, functions.group_node(self._host, moving[0]))
         devices = {os.makedev(node.major, node.minor) for node in known if node}
         devices = devices.union(*(functions.character_devices(self._host, f) for f in moving))
-        return tuple(worker.call("holders", str(self._host.proc), devices, set(moving)))
+        return self._search(worker, "holders", devices, set(moving))
 
     def _require_unheld(
         self, worker: Worker, address: str, moving: list[str], nodes: Sequence[DeviceNode]
@@ -158,10 +165,16 @@ class Passthrough:
         if pids := self._holders(worker, moving, nodes):
             raise held_open(address, pids)
         if (group := functions.group_node(self._host, address)) and (
-            pids := worker.call("suspects", str(self._host.proc), str(self._host.local(group.path)))
+            pids := self._search(worker, "suspects", str(self._host.local(group.path)))
         ):
             # Of several, some may be the virtual machines of other cards.
             raise held_open(address, pids if len(pids) == 1 else ())
+
+    def _search(self, worker: Worker, function: str, *args: object) -> tuple[int, ...]:
+        try:
+            return tuple(worker.call(function, str(self._host.proc), *args))
+        except Hung:  # nothing has been written, so the card is not stuck
+            raise Busy(f"the search for the card's holders did not end in {self._deadline_s:g} s") from None
 
     def _override(self, worker: Worker, function: str, driver: str) -> None:
         worker.call("write", str(functions.folder(self._host, function) / "driver_override"), driver)

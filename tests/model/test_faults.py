@@ -2,6 +2,7 @@ import pytest
 
 from dra_plugin.model.faults import Condition, XidRules, condition_after, parse_xids
 from dra_plugin.model.terms import parse_namespaces
+from partition.errors import Lost, Unreachable
 from partition.health import Event, Health
 
 
@@ -16,10 +17,17 @@ def test_only_a_sign_of_a_reset_ends_a_fault(cards):
     card, failed = cards["T4"], Health((Event(48),), odometer=500)
     assert after(card, failed, Health(odometer=900), Health()) == ["Xid 48"]
     assert after(card, failed, Health(odometer=900), Health(odometer=600)) == []
-    assert after(card, failed, Health(remedy="a reset"), Health()) == []
-    assert after(card, failed, Health(lost="gone"), Health()) == []
-    assert after(card, failed, Health(odometer=1, remedy="a reset"))[0] == "Xid 48"
+    assert after(card, failed, Health(error=Lost()), Health()) == []
+    assert after(card, failed, Health(error=Unreachable()), Health(odometer=900)) == ["Xid 48"]
+    assert after(card, failed, Health(remedy="a reset"), Health(remedy="", odometer=900)) == ["Xid 48"]
     assert after(card, failed, Health((Event(62),), odometer=1)) == ["Xid 62"]
+    assert after(card, failed, Health((Event(62, is_late=True),), odometer=1)) == []
+
+
+def test_without_an_energy_counter_a_withdrawn_request_is_the_sign(cards):
+    card, failed = cards["T4"], Health((Event(62),), remedy="a reset")
+    assert after(card, failed, Health(remedy=None)) == ["Xid 62", "the driver asks for a reset"]
+    assert after(card, failed, Health(remedy="")) == []
 
 
 def test_a_storm_of_xids_keeps_the_record_small(cards):

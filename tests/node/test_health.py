@@ -82,10 +82,13 @@ def test_a_failed_card_takes_no_new_claim_but_its_own_pod_and_an_observer_go_on(
     assert node.records() == ["uid-monitor"]
 
 
-def test_an_event_that_names_a_partition_spares_its_neighbours(sim, node):
+@pytest.mark.parametrize("xid", [94, 150])  # the first is harmless itself, but counts as a memory error
+def test_an_event_that_names_a_partition_spares_its_neighbours(sim, node, xid):
     left = node.hold("left", LEFT)
     node.hold("right", RIGHT)
-    sim.raise_xid(PCI, 95, start=0)
+    sim.raise_xid(PCI, xid, start=0)
+    node.poll()
+    node.restart()
     assert (node.health(LEFT), node.health(RIGHT)) == (False, True)
     assert node.claims.events == [("left", "GPUUnhealthy")]
 
@@ -93,8 +96,27 @@ def test_an_event_that_names_a_partition_spares_its_neighbours(sim, node):
     offers = node.open_offers()
     assert RIGHT in offers
     assert {CARD, LEFT, f"{CARD}-mig-1g10gb-2"}.isdisjoint(offers)
-    with pytest.raises(Refusal, match=f"Xid 95 on {LEFT}"):
+    with pytest.raises(Refusal, match=f"on {LEFT}"):
         node.hold("late", f"{CARD}-mig-1g10gb-2")
+    sim.raise_xid(PCI, xid, start=4)
+    assert node.health(RIGHT) is False
+
+
+def test_a_card_that_answers_with_errors_still_shows_its_xid_and_needs_one_reset(sim, node):
+    sim.fault(PCI, "xid", 119)
+    sim.fail("nvmlDeviceGetUUID", 999, times=100, pci=PCI)
+    node.poll()
+    assert node.claims.node_events == [("GPUUnhealthy", f"Card {PCI} has failed: Xid 119")]
+    sim.fault(PCI, "xid", 119)
+    sim.fail("nvmlDeviceGetUUID", 999, times=0, pci=PCI)
+    sim.fault(PCI, "recover")
+    assert node.health(CARD)
+
+
+def test_an_xid_while_no_session_listens_is_taken_from_the_kernels_log(sim, node):
+    with node.vendor.let_go():
+        sim.fault(OTHER, "xid", 150)
+    assert (node.health(CARD), node.health(node.card(1))) == (True, False)
 
 
 def test_an_event_that_is_queued_when_the_mode_changes_is_not_lost(sim, node):

@@ -346,3 +346,15 @@ def test_a_kill_after_any_step_ends_with_the_card_as_it_was(sim, node, then):
         assert state(sim) == before, step
         node.assert_nothing_left()
     assert step >= 14
+
+
+def test_a_companion_or_a_setting_that_does_not_come_back_at_once_costs_no_card(sim, node):
+    audio = sim.add_audio(PCI)
+    sim.set_persistence(PCI, True)
+    before, ref = state(sim), node.hold("vm", CARD, configs=VFIO)
+    sim.fail_probe(audio, "snd_hda_intel")
+    sim.fail("nvmlDeviceSetPersistenceMode", 999)
+    node.unprepare(ref)
+    assert (CARD in node.open_offers(), sim.details(PCI)["persistence"]) == (True, False)
+    node.keep_house()
+    assert state(sim) == before

@@ -83,7 +83,7 @@ def test_a_kill_after_the_intent_leaves_a_pinned_instance_in_place(sim, start_no
     node = start_node(sim, pinned=True)
     ref = node.allocate("a", SMALL)
 
-    assert run_killed(0, lambda: node.prepare(ref))
+    assert run_killed(EFFECTS, 0, lambda: node.prepare(ref))
     node.restart()
     node.unprepare(ref)
     assert (node.records(), sim.changes()) == ([], [])
@@ -156,7 +156,7 @@ def test_a_spec_is_withheld_while_another_instance_stands_in_its_partitions_plac
 
 def test_a_process_that_started_after_a_kill_in_prepare_is_not_taken_for_the_tenants(node, sim):
     ref = node.allocate("a", CARD)
-    assert run_killed(0, lambda: node.prepare(ref))
+    assert run_killed(EFFECTS, 0, lambda: node.prepare(ref))
     sim.fault(PCI, "busy")
     node.restart()
     with pytest.raises(Refusal, match="DeviceBusy"):

@@ -60,8 +60,8 @@ def test_a_card_that_will_not_list_its_processes_does_not_pass_for_idle(simulate
     sim.set_mig(PCI, True)
     nvidia, card = open_card(sim)
     sim.fail("nvmlDeviceGetComputeRunningProcesses", 3)
-    with pytest.raises(Unreachable, match="Not Supported"):
-        nvidia.examine(card.pci)[0]
+    reading, health = nvidia.examine(card.pci)
+    assert (reading, type(health.error), "Not Supported" in str(health.error)) == (None, Unreachable, True)
 
 
 def test_the_partition_of_a_virtual_gpu_is_never_removed(simulate, open_card):

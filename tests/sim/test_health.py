@@ -42,7 +42,7 @@ def test_events_name_their_instance_and_a_reset_discards_them(create: Create, co
         (0x2, 0, WHOLE_CARD),
     ]
     assert nvml.fields(card, [ACTION]) == [[0, 0]]
-    assert nvml.DeviceGetTotalEccErrors(card, 1, 0) == 2
+    assert nvml.DeviceGetTotalEccErrors(card, 1, 0) == 3
     sim.raise_xid(FIRST, 48)
     sim.fault(FIRST, "recover")
     with refused(support.TIMEOUT):
