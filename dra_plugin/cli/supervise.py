@@ -53,7 +53,7 @@ def _run(options: argparse.Namespace, socket: Path, stopping: threading.Event) -
     socket.unlink(missing_ok=True)
     try:
         fleet.restore()
-        listen(socket, fleet)
+        listen(socket, fleet, __version__)
         log.info("Listening on %s", socket)
         stopping.wait()
         log.info("Stopping the daemons; their mounts and records stay for the next supervisor")

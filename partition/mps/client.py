@@ -1,8 +1,8 @@
 """Asks this node's MPS supervisor for daemons.
 
 A call is one connection with one line of JSON each way: `{"version", "call", ...}`, answered by
-`{"version", "result"}` or `{"version", "error"}`. The two sides are upgraded apart, so both ignore
-unknown fields, and the version rises only when an old side would misread a message.
+`{"version", "release", "result"}` or `{"version", "release", "error"}`. The two sides are upgraded apart,
+so both ignore unknown fields, and the version rises only when an old side would misread a message.
 """
 
 import json
@@ -102,7 +102,17 @@ class Supervisor:
         with self._understanding():
             return int(result)
 
+    def release(self) -> str | None:
+        """The supervisor's version of gpu-dra; None from one too old to tell."""
+        release = self._reply("daemons", _LIST_DEADLINE_S).get("release")
+        return None if release is None else str(release)
+
     def _call(self, call: str, deadline_s: float, **arguments: object) -> Any:
+        reply = self._reply(call, deadline_s, **arguments)
+        with self._understanding():
+            return reply["result"]
+
+    def _reply(self, call: str, deadline_s: float, **arguments: object) -> dict[str, Any]:
         request = json.dumps({"version": VERSION, "call": call, **arguments}).encode() + b"\n"
         try:
             line = self._exchange(request, time.monotonic() + deadline_s)
@@ -118,7 +128,7 @@ class Supervisor:
                 raise HardwareError(version_mismatch(reply["version"], VERSION))
             if "error" in reply:
                 raise HardwareError(reply["error"])
-            return reply["result"]
+            return dict(reply)
 
     def _exchange(self, request: bytes, end: float) -> bytes:
         with sockets.socket(sockets.AF_UNIX) as connection:

@@ -21,7 +21,7 @@ _REQUEST_DEADLINE_S = 5.0
 _ACCEPT_RETRY_S = 0.1
 
 
-def listen(path: Path, fleet: Fleet) -> None:
+def listen(path: Path, fleet: Fleet, release: str | None = None) -> None:
     """Serves in the background for as long as the process lives, each call in a thread."""
     listener = socket.socket(socket.AF_UNIX)
     # Under another name until it listens, so that the file's presence means readiness.
@@ -32,24 +32,27 @@ def listen(path: Path, fleet: Fleet) -> None:
     draft.chmod(0o600)
     listener.listen(socket.SOMAXCONN)
     os.replace(draft, path)
-    threading.Thread(target=_accept, args=(listener, fleet), name="mps-calls", daemon=True).start()
+    threading.Thread(target=_accept, args=(listener, fleet, release), name="mps-calls", daemon=True).start()
 
 
-def _accept(listener: socket.socket, fleet: Fleet) -> None:
+def _accept(listener: socket.socket, fleet: Fleet, release: str | None) -> None:
     while True:
         try:
             connection, _ = listener.accept()
-            threading.Thread(target=_serve, args=(connection, fleet), name="mps-call", daemon=True).start()
+            threading.Thread(
+                target=_serve, args=(connection, fleet, release), name="mps-call", daemon=True
+            ).start()
         except (OSError, RuntimeError) as error:  # out of descriptors or threads, which may pass
             log.error("Cannot take a call: %s", error)
             time.sleep(_ACCEPT_RETRY_S)
 
 
-def _serve(connection: socket.socket, fleet: Fleet) -> None:
+def _serve(connection: socket.socket, fleet: Fleet, release: str | None) -> None:
     connection.settimeout(_REQUEST_DEADLINE_S)
     with contextlib.suppress(OSError), connection, connection.makefile("rb") as stream:
         if line := stream.readline(MAX_LINE):
-            connection.sendall(json.dumps({"version": VERSION, **_reply(line, fleet)}).encode() + b"\n")
+            reply = {"version": VERSION, "release": release, **_reply(line, fleet)}
+            connection.sendall(json.dumps(reply).encode() + b"\n")
 
 
 def _reply(line: bytes, fleet: Fleet) -> dict[str, object]:
