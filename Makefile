@@ -15,8 +15,8 @@ test-fast: setup ## Run the tests that need no cluster and no guest
 soak: setup ## Run the randomised and burst tests many times (needs root)
 	$(PYTEST) --soak --timeout 3000 tests/node/test_any_order.py tests/lab/test_burst.py $(PYTEST_FLAGS)
 
-bench: setup ## Print how long verdicts take in five bursts of 60 pods (needs root)
-	$(PYTEST) --soak --quiet --capture=no tests/lab/test_burst.py
+bench: setup ## Print how long verdicts take in five bursts of 60 pods, and pods to start during upgrades (needs root)
+	$(PYTEST) --soak --quiet --capture=no tests/lab/test_burst.py tests/lab/bench_upgrade.py
 
 lint: setup ## Check style, types, import layers and generated code
 	hack/env ruff check .

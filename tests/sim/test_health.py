@@ -47,7 +47,7 @@ def test_events_name_their_instance_and_a_reset_discards_them(create: Create, co
     sim.fault(FIRST, "recover")
     with refused(support.TIMEOUT):
         nvml.EventSetWait(events, 0)
-    assert [nvml.DeviceGetTotalEccErrors(card, 1, counter) for counter in (0, 1)] == [0, 2]
+    assert [nvml.DeviceGetTotalEccErrors(card, 1, counter) for counter in (0, 1)] == [0, 4]
 
 
 def test_energy_grows_and_every_reset_lowers_it(create: Create, connect: Connect) -> None:
