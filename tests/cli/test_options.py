@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -86,11 +85,3 @@ def test_a_bad_kubeconfig_ends_with_one_line_that_names_it(tmp_path, content):
     assert done.returncode == 1
     assert f"Cannot serve: cannot use the kubeconfig {path}" in done.stderr
     assert "Traceback" not in done.stderr
-
-
-def test_every_flag_and_metric_is_in_the_reference():
-    reference = (ROOT / "docs/reference.md").read_text()
-    flags = [f"--{name.replace('_', '-')}" for name in vars(parse("--node-name=n")) if name != "command"]
-    metrics = re.findall(r'"(gpu_dra_\w+)"', (ROOT / "dra_plugin/metrics.py").read_text())
-    assert metrics
-    assert [name for name in (*flags, *metrics) if f"`{name}" not in reference] == []

@@ -111,7 +111,14 @@ def test_a_dead_cards_pod_is_evicted_and_a_card_found_on_vfio_is_offered(fresh_l
     dead, spare = lab.sim.addresses
     lab.apply(*workload("victim", on(dead)))
     lab.wait_running("victim")
+    # The fault comes while the API server refuses the plugin's writes.
+    subjects = lab.get("clusterrolebinding", "gpu-dra")["subjects"]
+    lab.kubectl("patch", "clusterrolebinding", "gpu-dra", "--type=merge", "-p", '{"subjects": []}')
     lab.run("fault", dead, "lost")
+    lab.until(lambda: lab.metric("gpu_dra_publish_errors_total"))
+    lab.kubectl(
+        "patch", "clusterrolebinding", "gpu-dra", "--type=merge", "-p", json.dumps({"subjects": subjects})
+    )
     lab.until(lambda: "victim" not in lab.pods())
     assert "with changes of its own" not in lab.run("plugin", "logs")
 
