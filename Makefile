@@ -7,10 +7,11 @@ demo: setup ## Run a whole-card pod and some partition pods in the lab (needs ro
 	@hack/demo
 
 test: setup ## Run every test; without root, those that can run
-	$(PYTEST) $(PYTEST_FLAGS)
+	$(PYTEST) -m 'not lab' -n 3 --dist loadgroup $(PYTEST_FLAGS)
+	$(PYTEST) -m lab $(PYTEST_FLAGS)
 
-test-fast: setup ## Run the tests that need no cluster and no guest
-	$(PYTEST) -m 'not lab and not guest' -n 3 $(PYTEST_FLAGS)
+test-fast: setup ## Run the product's quick tests, which need no cluster and no guest
+	$(PYTEST) -m 'not (lab or guest or slow)' --ignore tests/sim -n 3 $(PYTEST_FLAGS)
 
 soak: setup ## Run the randomised and burst tests many times (needs root)
 	$(PYTEST) --soak --timeout 3000 tests/node/test_any_order.py tests/lab/test_burst.py $(PYTEST_FLAGS)

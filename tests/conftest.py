@@ -17,6 +17,13 @@ def pytest_addoption(parser):
     parser.addoption("--soak", action="store_true", help="repeat the randomised and burst tests many times")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("guest"):  # one worker, so one boot
+            item.add_marker(pytest.mark.xdist_group("guest"))
+
+
 def pytest_runtest_setup(item):
     if os.geteuid() != 0 and (item.get_closest_marker("root") or item.get_closest_marker("lab")):
         pytest.skip(f"{item.nodeid.partition('::')[0]} needs root")

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 
+import pytest
 from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -138,6 +139,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.node.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_no_order_of_events_breaks_a_rule(node, pytestconfig):
     examples = 400 if pytestconfig.getoption("--soak") else 15
     machine = seed(20261225)(lambda: AnyOrder(node))

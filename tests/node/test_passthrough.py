@@ -19,7 +19,7 @@ from tests.support.killing import run_killed
 from tests.support.machine import layout
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.root
+pytestmark = [pytest.mark.root, pytest.mark.slow]
 
 PCI, OTHER = "0000:3b:00.0", "0000:3c:00.0"
 VFIO = [config("VfioDeviceConfig")]

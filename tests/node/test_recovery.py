@@ -30,6 +30,7 @@ EFFECTS = {
 
 
 @pytest.mark.parametrize("then", ["prepare", "release", "reboot"])
+@pytest.mark.slow
 def test_a_kill_after_any_step_of_prepare_and_release_ends_in_agreement(node, sim, then):
     ref = node.allocate("a", SMALL)
 
@@ -51,6 +52,7 @@ def test_a_kill_after_any_step_of_prepare_and_release_ends_in_agreement(node, si
 
 @pytest.mark.parametrize("then", ["prepare", "release"])
 @pytest.mark.parametrize("device", [f"{CARD}-mps", f"{CARD}-ts", f"{SMALL}-mps"])
+@pytest.mark.slow
 def test_a_kill_after_any_step_of_a_share_leaves_no_daemon_or_setting_behind(node, sim, device, then):
     long = [config("GpuConfig", sharing={"timeSlicingConfig": {"interval": "Long"}})]
     ref = node.allocate("a", share(device, 50), configs=long if device.endswith("ts") else [])
@@ -263,6 +265,7 @@ def test_a_node_with_no_gpu_says_so(simulate, start_node):
     assert (node.node.summary(), node.open_offers()) == ("no GPU on this node", [])
 
 
+@pytest.mark.slow
 def test_a_hung_call_costs_its_own_claim_alone(sim, start_node):
     node = start_node(sim, call_deadline_s=3)
     with sim.hold("nvmlDeviceCreateGpuInstanceWithPlacement", PCI):
