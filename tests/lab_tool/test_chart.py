@@ -1,51 +1,38 @@
 """The Helm chart, rendered by the lab's helm."""
 
 import argparse
-import subprocess
+import json
+import re
 
+import kubernetes_validate
 import pytest
 import yaml
 
 from dra_plugin import __version__
 from dra_plugin.cli.options import add_serve_options, add_supervisor_options
-from hack.cluster import layout, packages
+from hack.cluster import layout
+from tests.lab_tool.chart import HelmError, container, daemon_sets, helm, render, template, variables
 
 pytestmark = pytest.mark.lab
 
 
-@pytest.fixture(scope="module")
-def helm():
-    packages.fetch()
-    return lambda *arguments: subprocess.check_output([packages.program("helm"), *arguments], text=True)
+MONITORING = [f"metrics.{part}.enabled=true" for part in ("podMonitor", "prometheusRule", "dashboard")]
+EVERYTHING = [*MONITORING, "vfio.enabled=true", "podLabels.b=1", "podLabels.a=2", "podAnnotations.a=3"]
 
 
-def daemon_sets(helm, *settings):
-    rendered = helm("template", "gpu-dra", layout.CHART, *(f"--set={each}" for each in settings))
-    found = (each for each in yaml.safe_load_all(rendered) if each["kind"] == "DaemonSet")
-    return {each["metadata"]["name"]: each["spec"] for each in found}
-
-
-def container(helm, *settings, of="gpu-dra"):
-    return daemon_sets(helm, *settings)[of]["template"]["spec"]["containers"][0]
-
-
-def variables(container):
-    return {each["name"]: each.get("value") for each in container["env"]}
-
-
-def test_the_chart_passes_lint(helm):
+def test_the_chart_passes_lint():
     helm("lint", "--strict", layout.CHART)
 
 
-def test_the_default_image_has_the_packages_version(helm):
-    assert container(helm)["image"].endswith(f":{__version__}")
+def test_the_default_image_has_the_packages_version():
+    assert container()["image"].endswith(f":{__version__}")
 
 
-def test_every_flag_is_set_but_the_kubeconfig(helm):
+def test_every_flag_is_set_but_the_kubeconfig():
     parser = argparse.ArgumentParser()
     add_serve_options(parser)
     flags = {f"GPU_DRA_{name.upper()}" for name in vars(parser.parse_args(["--node-name=n"]))}
-    assert set(variables(container(helm))) == flags - {"GPU_DRA_KUBECONFIG"}
+    assert set(variables(container())) == flags - {"GPU_DRA_KUBECONFIG"}
 
 
 @pytest.mark.parametrize(
@@ -57,37 +44,163 @@ def test_every_flag_is_set_but_the_kubeconfig(helm):
         ("dra.pollInterval=0.5", "GPU_DRA_POLL_INTERVAL", "0.5"),
         ("dra.allowCrossNamespaceSharing=true", "GPU_DRA_ALLOW_CROSS_NAMESPACE_SHARING", "true"),
         ("sharing.allowBurst=false", "GPU_DRA_ALLOW_BURST", "false"),
+        ("dra.offers=none", "GPU_DRA_OFFERS", "none"),
+        (r"dra.offers=card\, MPS", "GPU_DRA_OFFERS", "card, MPS"),
+        ("dra.pinLayout=yes", "GPU_DRA_PIN_LAYOUT", "yes"),
+        ("dra.releaseGrace=30s", "GPU_DRA_RELEASE_GRACE", "30s"),
+        ("health.fatalXids=31", "GPU_DRA_FATAL_XIDS", "31"),
+        ("health.harmlessXids={74,144-150}", "GPU_DRA_HARMLESS_XIDS", "74,144-150"),
+        ("vfio.namespaces={vms,lab-2}", "GPU_DRA_VFIO_NAMESPACES", "vms,lab-2"),
+        (r"vfio.namespaces=vms\,lab-2", "GPU_DRA_VFIO_NAMESPACES", "vms,lab-2"),
+        ("host.driverRoot=/run/nvidia/driver", "GPU_DRA_DRIVER_ROOT", "/run/nvidia/driver"),
+        ("logFormat=json", "GPU_DRA_LOG_FORMAT", "json"),
         ("metrics.port=9400", "GPU_DRA_HTTP_ADDRESS", ":9400"),
     ],
 )
-def test_values_reach_the_plugin(helm, setting, variable, value):
-    assert variables(container(helm, setting))[variable] == value
+def test_values_reach_the_plugin_and_it_takes_them(setting, variable, value, monkeypatch):
+    assert variables(container(setting))[variable] == value
+    monkeypatch.setenv(variable, value)
+    parser = argparse.ArgumentParser()
+    add_serve_options(parser)
+    parser.parse_args(["--node-name=n"])
 
 
-def test_another_kubelet_root_is_mounted_at_its_host_path(helm):
-    mounts = {each["mountPath"] for each in container(helm, "host.kubeletRoot=/data/k/")["volumeMounts"]}
+def test_quoted_and_unquoted_values_mean_what_they_say():
+    values = """
+        image: {tag: 20260101}
+        metrics: {port: "9400"}
+        dra: {pollInterval: "5"}
+        deviceClasses: {enabled: "false"}
+        admissionPolicy: {enabled: "False"}
+    """
+    found = container(values=values)
+    assert (found["image"], found["ports"][0]["containerPort"]) == ("localhost/gpu-dra:20260101", 9400)
+    assert variables(found)["GPU_DRA_POLL_INTERVAL"] == "5"
+    assert not {"DeviceClass", "ValidatingAdmissionPolicy"} & render(values=values).keys()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "nodeSelecter=x",
+        "dra.pinlayout=true",
+        "metrics.podMonitor.enable=true",
+        "resources.limit=1",
+        "resources.limits.memory=1GB",
+        "dra.offers=cards",
+        "dra.offers={all,mig}",
+        "dra.pinLayout=maybe",
+        "dra.pollInterval=0",
+        "dra.releaseGrace=2m",
+        "health.fatalXids={31,x}",
+        "vfio.namespaces={a_b}",
+        "host.kubeletRoot=var/lib",
+        "host.kubeletRoot=null",
+        "mps.shmSize=16G",
+        f"mps.dir=/{'d' * 48}",
+        "metrics.port=70000",
+        "logFormat=xml",
+        "image.pullPolicy=never",
+    ],
+)
+def test_a_misspelt_key_or_a_bad_value_fails_with_its_name(setting):
+    name = setting.partition("=")[0].rpartition(".")[2]
+    with pytest.raises(HelmError, match=rf"(?s)schema.*\b{name}\b"):
+        template(setting)
+
+
+def test_the_output_is_the_same_every_time():
+    assert len({template(*EVERYTHING) for _ in range(5)}) == 1
+
+
+@pytest.mark.parametrize("version", ["1.34", "1.36"])
+def test_the_objects_fit_kubernetes_own_schemas(version):
+    found = render(*EVERYTHING)
+    for kind in found.keys() - {"PodMonitor", "PrometheusRule", "CustomResourceDefinition"}:
+        for item in found[kind].values():
+            kubernetes_validate.validate(item, version, strict=True)
+
+
+def test_monitoring_is_off_by_default_and_wraps_the_plain_files():
+    assert not {"PodMonitor", "PrometheusRule", "ConfigMap"} & render().keys()
+    found, files = render(*MONITORING, "metrics.prometheusRule.labels.release=p"), layout.CHART / "files"
+    rule, dashboard = found["PrometheusRule"]["gpu-dra"], found["ConfigMap"]["gpu-dra-dashboard"]
+    assert rule["spec"] == yaml.safe_load((files / "alerts.yaml").read_text())
+    assert json.loads(dashboard["data"]["gpu-dra.json"]) == json.loads((files / "dashboard.json").read_text())
+    assert rule["metadata"]["labels"]["release"] == "p"
+    assert dashboard["metadata"]["labels"]["grafana_dashboard"] == "1"
+
+
+def test_the_pod_monitor_finds_and_labels_the_plugin_as_the_plain_scrape_job_does():
+    found = render(*MONITORING, "metrics.podMonitor.interval=15")
+    monitor, plugin = found["PodMonitor"]["gpu-dra"]["spec"], found["DaemonSet"]["gpu-dra"]["spec"]
+    (job,) = yaml.safe_load((layout.CHECKOUT / "deploy/monitoring/scrape.yaml").read_text())["scrape_configs"]
+    (endpoint,) = monitor["podMetricsEndpoints"]
+    assert monitor["selector"] == plugin["selector"]
+    assert endpoint["port"] == plugin["template"]["spec"]["containers"][0]["ports"][0]["name"]
+    assert endpoint["interval"] == "15s"
+    assert {r["targetLabel"]: r.get("replacement") or r["sourceLabels"] for r in endpoint["relabelings"]} == {
+        "job": job["job_name"],
+        **{r["target_label"]: r["source_labels"] for r in job["relabel_configs"]},
+    }
+
+
+def test_passthrough_has_a_class_only_when_it_is_on_and_only_that_class_takes_a_card_without_cuda():
+    def selectors(*settings):
+        found = render(*settings)["DeviceClass"]
+        return {name: item["spec"]["selectors"][0]["cel"]["expression"] for name, item in found.items()}
+
+    found = selectors("vfio.enabled=true")
+    assert all(text.startswith('device.driver == "gpu.deckhouse.io" &&') for text in found.values())
+    assert selectors().keys() == found.keys() - {"nvidia-gpu-vfio"}
+    assert selectors().keys() == {name for name, text in found.items() if 'computeAPI == "CUDA"' in text}
+    assert "bareMetal" in found["nvidia-gpu-vfio"]
+    assert (
+        "bareMetal" not in selectors("vfio.enabled=true", "vfio.allowVirtualMachines=true")["nvidia-gpu-vfio"]
+    )
+
+
+def test_pod_labels_and_annotations_are_strings_and_leave_the_selectors_alone():
+    settings = ("podLabels.team=7", r"podLabels.app\.kubernetes\.io/name=x", "podAnnotations.scrape=true")
+    for spec in daemon_sets(*settings, "nodeSelector.gpu=true").values():
+        metadata = spec["template"]["metadata"]
+        assert (spec["selector"]["matchLabels"] | {"team": "7"}).items() <= metadata["labels"].items()
+        assert metadata["annotations"] == {"scrape": "true"}
+        assert spec["template"]["spec"]["nodeSelector"] == {"gpu": "true"}
+
+
+def test_the_notes_name_the_releases_own_objects_and_an_example_that_exists():
+    output = helm("install", "gpus", layout.CHART, "--namespace=infra", "--dry-run=client")
+    manifests, _, notes = output.partition("NOTES:")
+    assert "kubectl -n infra exec ds/gpus-gpu-dra -- gpu-dra doctor" in notes
+    assert "kind: DaemonSet\nmetadata:\n  name: gpus-gpu-dra\n" in manifests
+    assert (layout.CHECKOUT / re.search(r"apply -f (\S+)", notes)[1]).is_file()
+
+
+def test_another_kubelet_root_is_mounted_at_its_host_path():
+    mounts = {each["mountPath"] for each in container("host.kubeletRoot=/data/k/")["volumeMounts"]}
     assert {"/data/k/plugins_registry", "/data/k/plugins/gpu.deckhouse.io"} <= mounts
 
 
-def test_every_flag_of_the_supervisor_is_set(helm):
+def test_every_flag_of_the_supervisor_is_set():
     parser = argparse.ArgumentParser()
     add_supervisor_options(parser)
-    found = container(helm, "mps.dir=/run/m/", of="gpu-dra-mps-supervisor")
+    found = container("mps.dir=/run/m/", of="gpu-dra-mps-supervisor")
     assert set(variables(found)) == {f"GPU_DRA_{name.upper()}" for name in vars(parser.parse_args([]))}
     assert {"name": "mps", "mountPath": "/run/m", "mountPropagation": "Bidirectional"} in found[
         "volumeMounts"
     ]
 
 
-def test_the_supervisor_runs_beside_the_plugin_and_is_never_replaced_by_an_upgrade(helm):
-    found = daemon_sets(helm, "nodeSelector.gpu=here")
+def test_the_supervisor_runs_beside_the_plugin_and_is_never_replaced_by_an_upgrade():
+    found = daemon_sets("nodeSelector.gpu=here", values="affinity: {nodeAffinity: {}}")
     plugin, supervisor = (found[name]["template"]["spec"] for name in ("gpu-dra", "gpu-dra-mps-supervisor"))
-    for field in ("nodeSelector", "tolerations", "priorityClassName", "hostPID"):
+    for field in ("nodeSelector", "affinity", "tolerations", "priorityClassName", "hostPID"):
         assert supervisor[field] == plugin[field]
     assert supervisor["automountServiceAccountToken"] is False
     assert found["gpu-dra-mps-supervisor"]["updateStrategy"] == {"type": "OnDelete"}
 
 
-def test_sysfs_is_writable_below_the_read_only_host(helm):
-    mounts = {each["mountPath"]: each.get("readOnly", False) for each in container(helm)["volumeMounts"]}
+def test_sysfs_is_writable_below_the_read_only_host():
+    mounts = {each["mountPath"]: each.get("readOnly", False) for each in container()["volumeMounts"]}
     assert (mounts["/host"], mounts["/host/sys"]) == (True, False)

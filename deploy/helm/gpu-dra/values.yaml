@@ -1,3 +1,4 @@
+# docs/values.md describes every value.
 image:
   # No image is published: build deploy/Dockerfile and name yours here.
   repository: localhost/gpu-dra
@@ -11,7 +12,8 @@ host:
   kubeletRoot: /var/lib/kubelet
   # A directory in which the container runtime looks for CDI specs.
   cdiDir: /var/run/cdi
-  # The root of the NVIDIA driver's files: /run/nvidia/driver under the GPU Operator's driver container.
+  # The root of the NVIDIA driver's files: / for the host's packages, /run/nvidia/driver for the
+  # GPU Operator's driver container, /home/kubernetes/bin/nvidia on GKE.
   driverRoot: /
   sysRoot: /sys
   procRoot: /proc
@@ -31,6 +33,14 @@ dra:
   cdiHook: /usr/bin/nvidia-cdi-hook
   # The hook that sets hard memory limits, as a path in the plugin's image.
   limitHook: /usr/bin/gpu-dra-limit-hook
+
+deviceClasses:
+  # Make nvidia-gpu and nvidia-gpu-mig, -mps, -ts and -any; with vfio.enabled also nvidia-gpu-vfio.
+  enabled: true
+
+admissionPolicy:
+  # Let each node's plugin write only its own node's objects.
+  enabled: true
 
 sharing:
   # Let a share's ceilings exceed what it reserves.
@@ -67,6 +77,21 @@ mps:
 metrics:
   # Serves /metrics and the probes, on the pod's address.
   port: 8080
+  # This and the next need the Prometheus Operator's CRDs, and the labels by which your Prometheus selects them.
+  podMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  prometheusRule:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    # Empty means the release's.
+    namespace: ""
+    labels:
+      grafana_dashboard: "1"
 
 logLevel: info
 # text or json.
@@ -77,7 +102,11 @@ resources:
     cpu: 50m
     memory: 128Mi
 
+# The rest applies to the pods of both the plugin and the supervisor.
+podLabels: {}
+podAnnotations: {}
 nodeSelector: {}
+affinity: {}
 tolerations:
   - key: nvidia.com/gpu
     operator: Exists

@@ -37,6 +37,30 @@ app.kubernetes.io/component: mps-supervisor
 {{ include "gpu-dra.release" . }}
 {{- end -}}
 
+{{/* Not empty if a switch is on. To a template's own `if`, the string "false" would be true. */}}
+{{- define "gpu-dra.isOn" -}}
+{{- if has (toString . | trim | lower) (list "true" "yes" "on" "1") }}on{{ end -}}
+{{- end -}}
+
+{{/* Helm reads a file's whole numbers as floats, which would print as 2.0260101e+07. */}}
+{{- define "gpu-dra.string" -}}
+{{- if and (kindIs "float64" .) (eq (float64 .) (floor .)) }}{{ int64 . }}{{ else }}{{ . }}{{ end -}}
+{{- end -}}
+
+{{/* Labels or annotations. Kubernetes takes only strings, and --set makes numbers and booleans. */}}
+{{- define "gpu-dra.strings" -}}
+{{- $strings := dict }}
+{{- range $key, $value := . }}
+{{- if not (kindIs "invalid" $value) }}{{ $_ := set $strings $key (include "gpu-dra.string" $value) }}{{ end }}
+{{- end }}
+{{- toYaml $strings }}
+{{- end -}}
+
+{{/* Takes (list OURS THEIRS). Ours win, since selectors rest on them. */}}
+{{- define "gpu-dra.labelsWith" -}}
+{{- include "gpu-dra.strings" (merge (fromYaml (first .)) (last . | default dict)) }}
+{{- end -}}
+
 {{/* What the plugin's pod and the supervisor's have in common, so that they run on the same nodes. */}}
 {{- define "gpu-dra.pod" -}}
 # A Service named gpu-dra would otherwise add variables that look like settings.
@@ -48,7 +72,10 @@ priorityClassName: {{ . | quote }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- with .Values.nodeSelector }}
-nodeSelector: {{- toYaml . | nindent 2 }}
+nodeSelector: {{- include "gpu-dra.strings" . | nindent 2 }}
+{{- end }}
+{{- with .Values.affinity }}
+affinity: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- with .Values.tolerations }}
 tolerations: {{- toYaml . | nindent 2 }}
@@ -56,7 +83,7 @@ tolerations: {{- toYaml . | nindent 2 }}
 {{- end -}}
 
 {{- define "gpu-dra.image" -}}
-image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+image: "{{ .Values.image.repository }}:{{ include "gpu-dra.string" (.Values.image.tag | default .Chart.AppVersion) }}"
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 

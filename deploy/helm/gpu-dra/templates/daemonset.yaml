@@ -18,7 +18,10 @@ spec:
       maxUnavailable: 0
   template:
     metadata:
-      labels: {{- include "gpu-dra.labels" . | nindent 8 }}
+      labels: {{- include "gpu-dra.labelsWith" (list (include "gpu-dra.labels" .) .Values.podLabels) | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- include "gpu-dra.strings" . | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: {{ include "gpu-dra.name" . }}
       # The driver names the processes on a card by their ids on the host.
@@ -75,9 +78,14 @@ spec:
           ports:
             - name: metrics
               containerPort: {{ .Values.metrics.port }}
+          # Five minutes, for a node that starts all of its pods at once. The short period keeps a start quick.
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 1
+            timeoutSeconds: 3
+            failureThreshold: 300
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
-            initialDelaySeconds: 10
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6

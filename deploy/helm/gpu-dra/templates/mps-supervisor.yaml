@@ -14,7 +14,10 @@ spec:
     type: OnDelete
   template:
     metadata:
-      labels: {{- include "gpu-dra.supervisor.labels" . | nindent 8 }}
+      labels: {{- include "gpu-dra.labelsWith" (list (include "gpu-dra.supervisor.labels" .) .Values.podLabels) | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- include "gpu-dra.strings" . | nindent 8 }}
+      {{- end }}
     spec:
       # The plugin's account, for whatever admits its privileged pods. The supervisor never calls the API.
       serviceAccountName: {{ include "gpu-dra.name" . }}

@@ -10,10 +10,11 @@ kind: ClusterRole
 metadata:
   name: {{ include "gpu-dra.name" . }}
   labels: {{- include "gpu-dra.labels" . | nindent 4 }}
+# RBAC cannot say "on its own node"; admission-policy.yaml does.
 rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
-    verbs: [get, list, watch, create, update, delete]
+    verbs: [list, watch, create, update, delete]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get, list, watch]
