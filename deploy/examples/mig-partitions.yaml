@@ -1,19 +1,6 @@
 # Three pods on MIG partitions that are carved for them: one of 3g.40gb and two of 1g.10gb.
 # The profiles are those of an 80 GB A100 or H100.
 apiVersion: resource.k8s.io/v1
-kind: DeviceClass
-metadata:
-  name: example-mig-3g40gb
-spec:
-  selectors:
-    - cel:
-        expression: |
-          device.driver == "gpu.deckhouse.io" &&
-          device.attributes["gpu.deckhouse.io"].deviceType == "partition" &&
-          device.attributes["gpu.deckhouse.io"].partitionProfile == "3g.40gb" &&
-          !has(device.attributes["gpu.deckhouse.io"].sharingStrategy)
----
-apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
   name: mig-large
@@ -23,7 +10,10 @@ spec:
       requests:
         - name: gpu
           exactly:
-            deviceClassName: example-mig-3g40gb
+            deviceClassName: nvidia-gpu-mig
+            selectors:
+              - cel:
+                  expression: device.attributes["gpu.deckhouse.io"].partitionProfile == "3g.40gb"
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -52,19 +42,6 @@ spec:
               - name: gpu
 ---
 apiVersion: resource.k8s.io/v1
-kind: DeviceClass
-metadata:
-  name: example-mig-1g10gb
-spec:
-  selectors:
-    - cel:
-        expression: |
-          device.driver == "gpu.deckhouse.io" &&
-          device.attributes["gpu.deckhouse.io"].deviceType == "partition" &&
-          device.attributes["gpu.deckhouse.io"].partitionProfile == "1g.10gb" &&
-          !has(device.attributes["gpu.deckhouse.io"].sharingStrategy)
----
-apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
   name: mig-small
@@ -74,7 +51,10 @@ spec:
       requests:
         - name: gpu
           exactly:
-            deviceClassName: example-mig-1g10gb
+            deviceClassName: nvidia-gpu-mig
+            selectors:
+              - cel:
+                  expression: device.attributes["gpu.deckhouse.io"].partitionProfile == "1g.10gb"
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -1,18 +1,5 @@
 # Two pods that each have a quarter of a card's compute and 1Gi of its memory, through one MPS daemon.
 apiVersion: resource.k8s.io/v1
-kind: DeviceClass
-metadata:
-  name: example-mps
-spec:
-  selectors:
-    - cel:
-        expression: |
-          device.driver == "gpu.deckhouse.io" &&
-          device.attributes["gpu.deckhouse.io"].deviceType == "physical" &&
-          has(device.attributes["gpu.deckhouse.io"].sharingStrategy) &&
-          device.attributes["gpu.deckhouse.io"].sharingStrategy == "mps"
----
-apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
   name: mps-quarter
@@ -22,7 +9,7 @@ spec:
       requests:
         - name: gpu
           exactly:
-            deviceClassName: example-mps
+            deviceClassName: nvidia-gpu-mps
             capacity:
               requests:
                 sharePercent: "25"

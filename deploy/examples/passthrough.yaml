@@ -1,17 +1,5 @@
 # One pod with a card on vfio-pci, for a virtual machine. Needs the Helm value vfio.enabled=true.
 apiVersion: resource.k8s.io/v1
-kind: DeviceClass
-metadata:
-  name: example-passthrough
-spec:
-  selectors:
-    - cel:
-        expression: |
-          device.driver == "gpu.deckhouse.io" &&
-          device.attributes["gpu.deckhouse.io"].deviceType == "physical" &&
-          !has(device.attributes["gpu.deckhouse.io"].sharingStrategy)
----
-apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
   name: passthrough
@@ -21,13 +9,7 @@ spec:
       requests:
         - name: gpu
           exactly:
-            deviceClassName: example-passthrough
-      config:
-        - opaque:
-            driver: gpu.deckhouse.io
-            parameters:
-              apiVersion: resource.gpu.deckhouse.io/v1alpha1
-              kind: VfioDeviceConfig
+            deviceClassName: nvidia-gpu-vfio  # the class carries the VfioDeviceConfig
 ---
 apiVersion: v1
 kind: Pod

@@ -1,18 +1,5 @@
 # Two pods that take turns on a card, in long time slices.
 apiVersion: resource.k8s.io/v1
-kind: DeviceClass
-metadata:
-  name: example-time-slicing
-spec:
-  selectors:
-    - cel:
-        expression: |
-          device.driver == "gpu.deckhouse.io" &&
-          device.attributes["gpu.deckhouse.io"].deviceType == "physical" &&
-          has(device.attributes["gpu.deckhouse.io"].sharingStrategy) &&
-          device.attributes["gpu.deckhouse.io"].sharingStrategy == "ts"
----
-apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
   name: time-sliced
@@ -22,7 +9,7 @@ spec:
       requests:
         - name: gpu
           exactly:
-            deviceClassName: example-time-slicing
+            deviceClassName: nvidia-gpu-ts
             capacity:
               requests:
                 sharePercent: "50"

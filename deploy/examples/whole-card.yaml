@@ -1,17 +1,5 @@
 # One pod with a card to itself. `kubectl logs whole-card` shows which.
 apiVersion: resource.k8s.io/v1
-kind: DeviceClass
-metadata:
-  name: example-whole-card
-spec:
-  selectors:
-    - cel:
-        expression: |
-          device.driver == "gpu.deckhouse.io" &&
-          device.attributes["gpu.deckhouse.io"].deviceType == "physical" &&
-          !has(device.attributes["gpu.deckhouse.io"].sharingStrategy)
----
-apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
   name: whole-card
@@ -21,7 +9,7 @@ spec:
       requests:
         - name: gpu
           exactly:
-            deviceClassName: example-whole-card
+            deviceClassName: nvidia-gpu
 ---
 apiVersion: v1
 kind: Pod

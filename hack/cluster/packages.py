@@ -4,7 +4,7 @@ import asyncio
 import os
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,12 +29,21 @@ CONDA_PYTHON = (f"python={PYTHON_VERSION}", "pip", "libstdcxx")
 # pinned, because a point release removes the previous revision from the archive.
 DEBIAN_SUITE = "trixie"
 DEBIAN_VERSIONS = {"containerd": "1.7.24", "etcd-server": "3.5.16", "busybox-static": "1:1.37.0"}
+# conda-forge's Prometheus has no promtool.
+MONITORING_VERSIONS = {"prometheus": "2.53.3", "promtool": "2.53.3"}
 # Ubuntu moves these to new upstream versions within a release, so there they can only have a floor.
-OLDEST_USABLE = {"containerd": "1.7.16", "etcd-server": "3.4.10", "busybox-static": "1:1.30"}
+OLDEST_USABLE = {
+    "containerd": "1.7.16",
+    "etcd-server": "3.4.10",
+    "busybox-static": "1:1.30",
+    "prometheus": "2.45",
+    "promtool": "2.45",
+}
 
 TOOLS = layout.PACKAGES / "conda"
 DEBS = layout.PACKAGES / "debs"
 PYTHON = layout.PACKAGES / "python"
+MONITORING = layout.PACKAGES / "monitoring"
 WHEELS = layout.PACKAGES / "wheels"
 _DOWNLOADS = layout.PACKAGES / "downloads"
 
@@ -42,7 +51,7 @@ LOCKS = (layout.CHECKOUT / "requirements/runtime.txt", layout.CHECKOUT / "requir
 
 
 def program(name: str) -> Path:
-    for directory in (TOOLS / "bin", DEBS / "usr/bin", DEBS / "bin"):
+    for directory in (TOOLS / "bin", DEBS / "usr/bin", DEBS / "bin", MONITORING / "usr/bin"):
         if (directory / name).exists():
             return directory / name
     raise LabError(f"{name} is not among the fetched packages; remove {layout.PACKAGES} to fetch them again")
@@ -53,11 +62,17 @@ def fetch() -> None:
     with ThreadPoolExecutor() as pool:
         jobs = [
             pool.submit(_fetch_conda),
-            pool.submit(make_once, DEBS, digest(str(DEBIAN_VERSIONS)), _unpack_debs),
+            pool.submit(_fetch_debs, DEBS, DEBIAN_VERSIONS),
             pool.submit(make_once, WHEELS, digest(PYTHON_VERSION, *LOCKS), _download_wheels),
         ]
     for job in jobs:
         job.result()
+    remove(_DOWNLOADS)
+
+
+def fetch_monitoring() -> None:
+    """Prometheus and promtool. Only tests use them, so `up` does not wait for them."""
+    _fetch_debs(MONITORING, MONITORING_VERSIONS)
     remove(_DOWNLOADS)
 
 
@@ -157,12 +172,16 @@ def _is_usable(package: str, version: str) -> bool:
     return True
 
 
-def _unpack_debs(directory: Path) -> None:
-    say(f"fetching with apt: {' '.join(DEBIAN_VERSIONS)}")
+def _fetch_debs(directory: Path, versions: Mapping[str, str]) -> None:
+    make_once(directory, digest(str(versions)), lambda to: _unpack_debs(to, versions))
+
+
+def _unpack_debs(directory: Path, versions: Mapping[str, str]) -> None:
+    say(f"fetching with apt: {' '.join(versions)}")
     mirror = _debian_mirror()
     apt = _Apt(mirror)
     apt("apt-get", "update")
-    for package, pin in DEBIAN_VERSIONS.items():
+    for package, pin in versions.items():
         offered = apt.versions(package)
         if mirror:
             wanted, fitting = pin, [version for version in offered if version.startswith(pin)]

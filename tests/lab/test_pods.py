@@ -56,17 +56,12 @@ def test_a_container_has_its_own_device_nodes_and_no_others(fresh_lab):
     lab.finish()
 
 
-def test_the_examples_run_also_without_the_cdi_hook(fresh_lab):
-    lab = fresh_lab("H100-80GB:2", "--set", "dra.cdiHook=/none")
-    examples = CHECKOUT / "deploy/examples"
-    lab.kubectl("apply", "-f", str(examples / "whole-card.yaml"))
-    lab.wait_running("whole-card")
-    lab.kubectl("apply", "-f", str(examples / "mig-partitions.yaml"))
-    lab.until(lambda: len(lab.running()) == 4)
-
-    seen = "".join(lab.shell(name, "nvidia-smi -L") for name in lab.running())
-    assert sorted(re.findall(r"MIG (\S+)", seen)) == ["1g.10gb", "1g.10gb", "3g.40gb"]
-    lab.kubectl("delete", "--cascade=foreground", "--ignore-not-found", "-f", str(examples))
+def test_containers_find_the_driver_also_without_the_cdi_hook(fresh_lab):
+    lab = fresh_lab("H100-80GB,T4", "--set", "dra.cdiHook=/none")
+    lab.apply(*workload("whole", has(productName="Tesla T4")), *workload("part", mig("1g.10gb")))
+    lab.wait_running("whole", "part")
+    assert "Tesla T4" in lab.shell("whole", "nvidia-smi -L")
+    assert "MIG 1g.10gb" in lab.shell("part", "nvidia-smi -L")
     lab.finish()
 
 

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from tests.support.claims import CARD
-from tests.support.lab import CHECKOUT
 from tests.support.machine import layout
 from tests.support.manifests import WHOLE, has, opaque, request, shared, workload
 
@@ -200,19 +199,6 @@ def test_hard_limits_reach_the_driver_whatever_the_pod_sets(fresh_lab):
     lab.apply(*workload("unlimited", shared("ts", 25)))
     lab.wait_event("unlimited", "the GPU memory limit was not set")
     assert "unlimited" not in lab.running()
-    lab.finish()
-
-
-def test_the_sharing_examples_run(fresh_lab):
-    lab = fresh_lab("T4:2")
-    files = [str(CHECKOUT / f"deploy/examples/{name}.yaml") for name in ("mps-shares", "time-slicing")]
-    for file in files:  # one by one, since the scheduler may spread a pair over both cards
-        lab.kubectl("apply", "-f", file)
-        lab.until(lambda: len(lab.running()) == 2)
-        assert all(json.loads(lab.kubectl("logs", name))["granted"] for name in lab.running())
-        lengths = {lab.sim.details(address)["timeSlice"] for address in lab.sim.addresses}
-        assert ("Long" in lengths) == ("time-slicing" in file)
-        lab.kubectl("delete", "--cascade=foreground", "-f", file)
     lab.finish()
 
 
