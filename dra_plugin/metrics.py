@@ -60,6 +60,8 @@ for _reason in Reason:
 for _kind in HOLDING_KINDS:
     for _result in ("success", "error"):
         PREPARE_SECONDS.labels(_kind, _result)
+        UNPREPARE_SECONDS.labels(_kind, _result)
+VERDICT_SECONDS.labels("Ready")
 for _resource in ("resourceclaims", "resourceslices", "nodes", "physicalgpus"):
     WATCH_ERRORS.labels(_resource)
 
