@@ -1,0 +1,1 @@
+"""`gpu-dra doctor`: checks a node and its cluster."""

@@ -1,0 +1,110 @@
+"""Runs every check. One that cannot be made is reported as such, and stops no other."""
+
+import argparse
+import functools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from http import HTTPStatus
+
+from dra_plugin.commands.credentials import connect
+from dra_plugin.commands.doctor import cluster, driver, plugin, runtime
+from dra_plugin.commands.doctor.check import Check, Result
+from dra_plugin.commands.doctor.passthrough import passthrough
+from dra_plugin.commands.reading import host_of, read_node, state_dir_of
+from dra_plugin.commands.report import CannotTell, Exit, Report
+from dra_plugin.kube.api import Api, ApiError
+from dra_plugin.kube.probe import probe_terms
+from dra_plugin.kube.slices import SLICES, slice_selector
+from dra_plugin.model.claims import Json
+from dra_plugin.model.status import Phase
+from dra_plugin.model.terms import Policy
+
+
+class _Cluster:
+    """Asks for the version and the Node once, so that a server that is away costs one wait."""
+
+    def __init__(self, kubeconfig: str | None, name: str) -> None:
+        self.name = name
+        self.version = ""
+        self.node: Json = {}
+        self._api: Api | None = None
+        self._problem = ""
+        try:
+            api = connect(kubeconfig)
+            self.version = str(api.request("GET", "/version").get("gitVersion"))
+            self._api = api
+            self.node = api.request("GET", f"/api/v1/nodes/{name}")
+        except (CannotTell, ApiError) as error:
+            is_absent = self._api and isinstance(error, ApiError) and error.status == HTTPStatus.NOT_FOUND
+            self._problem = f"there is no Node {name}; give --node-name" if is_absent else str(error)
+
+    def api(self, with_node: bool = True) -> Api:
+        if self._api is None or (with_node and not self.node):
+            raise CannotTell(self._problem)
+        return self._api
+
+
+def run(options: argparse.Namespace) -> Report:
+    host, state_dir = host_of(options), state_dir_of(options)
+    reading = read_node(host, state_dir, options.node_name or os.uname().nodename.lower())
+    cards = reading.status.cards
+    kube = _Cluster(options.kubeconfig, options.node_name or reading.status.node)
+    labels = kube.node.get("metadata", {}).get("labels", {})
+    policy, _ = Policy(options.offers, evict=options.evict_on_failure).with_labels(labels)
+    runtime_version = kube.node.get("status", {}).get("nodeInfo", {}).get("containerRuntimeVersion", "")
+
+    def slices() -> Check:
+        items = list(kube.api().items(SLICES, {"fieldSelector": slice_selector(kube.name)}))
+        in_service = any(card.phase in (Phase.AVAILABLE, Phase.IN_USE) for card in cards)
+        return cluster.slices(items, in_service and bool(policy.kinds))
+
+    def gates() -> Check:
+        return cluster.feature_gates(probe_terms(kube.api(), kube.name, kube.node["metadata"]["uid"], policy))
+
+    def scheduler() -> Check:
+        kube.api(with_node=False)
+        return cluster.scheduler(kube.version)
+
+    partial = functools.partial
+    checks: dict[str, Callable[[], Check]] = {
+        "driver": partial(driver.driver, host, cards),
+        "device-nodes": partial(driver.device_nodes, host, cards),
+        "cards": partial(plugin.cards, reading),
+        "cdi": partial(runtime.cdi, host, str(options.cdi_dir), runtime_version),
+        "plugin": partial(plugin.running, reading, state_dir),
+        "mps-supervisor": partial(plugin.supervisor, reading, state_dir, "mps" in policy.kinds),
+        "memory-limits": partial(driver.memory_limits, host, cards, reading.from_plugin),
+        "passthrough": partial(passthrough, host, cards, options.vfio, options.vfio_allow_virtual_machines),
+        "slices": slices,
+        "feature-gates": gates,
+        "scheduler": scheduler,
+    }
+    return _report(kube.name, {name: _attempt(check) for name, check in checks.items()})
+
+
+def _attempt(check: Callable[[], Check]) -> Check:
+    try:
+        return check()
+    except (CannotTell, ApiError) as error:
+        return Check(Result.UNKNOWN, str(error), "Run doctor in the plugin's pod, or give --kubeconfig.")
+    except Exception as error:
+        return Check(Result.UNKNOWN, f"the check failed: {error!r}")
+
+
+def _report(node: str, checks: Mapping[str, Check]) -> Report:
+    tally = Counter(check.result for check in checks.values())
+    status = Exit.FOUND if tally[Result.FAULT] else Exit.UNKNOWN if tally[Result.UNKNOWN] else Exit.OK
+    summary = ", ".join(f"{tally[result]} {result}" for result in Result if tally[result])
+    data = {"node": node, "checks": [{"name": name, **asdict(check)} for name, check in checks.items()]}
+    return Report(status, data, [*_lines(checks), "", f"Node {node}: {summary}"])
+
+
+def _lines(checks: Mapping[str, Check]) -> Iterator[str]:
+    for name, check in checks.items():
+        word = check.result.upper() if check.result in (Result.FAULT, Result.UNKNOWN) else check.result
+        yield f"{word:8} {name:15} {check.message}"
+        yield from (f"{'':25}- {detail}" for detail in check.details)
+        if check.remedy:
+            yield f"{'':25}{check.remedy}"

@@ -1,0 +1,78 @@
+"""Checks of the plugin, its cards and its MPS supervisor."""
+
+import os
+import re
+from pathlib import Path
+
+from dra_plugin import __version__
+from dra_plugin.commands.doctor.check import NO_CARD, Check, Result
+from dra_plugin.commands.reading import Reading
+from dra_plugin.commands.report import counted
+from dra_plugin.model.status import Phase
+from partition.errors import HardwareError
+from partition.mps.client import SOCKET_NAME, Supervisor, SupervisorDown
+
+_AS_ROOT = "Run doctor as root, or in the plugin's pod."
+_REPLACE = "Drain this node's MPS pods, then delete the supervisor's pod; it is never replaced by itself."
+
+
+def running(reading: Reading, state_dir: Path) -> Check:
+    if reading.from_plugin:
+        return Check(Result.OK, f"gpu-dra {reading.status.plugin_version} answers")
+    if _is_forbidden(state_dir):
+        return Check(Result.UNKNOWN, f"this user may not ask the plugin in {state_dir}", _AS_ROOT)
+    remedy = "Read the log of this node's plugin pod. If there is none, check nodeSelector and tolerations."
+    return Check(Result.FAULT, f"no plugin answers in {state_dir}", remedy)
+
+
+def cards(reading: Reading) -> Check:
+    statuses = reading.status.cards
+    if not statuses:
+        return NO_CARD
+    if bad := [status for status in statuses if status.phase in (Phase.UNHEALTHY, Phase.UNSUPPORTED)]:
+        remedy = "Bind each to a working nvidia driver."
+        if any(status.phase is Phase.UNHEALTHY for status in bad):
+            remedy = "End a failed card's pods, then run `nvidia-smi -r -i ADDRESS`, or reboot."
+        details = tuple(f"{status.address}: {status.message}" for status in bad)
+        return Check(Result.FAULT, f"{len(bad)} of {len(statuses)} out of service", remedy, details)
+    if reading.gaps:
+        return Check(Result.UNKNOWN, "the cards answer, but earlier faults may be hidden", "", reading.gaps)
+    if foreign := [f"{s.address}: {p.name} (pid {p.pid})" for s in statuses for p in s.foreign]:
+        message = "processes that belong to no claim keep devices from being offered"
+        return Check(Result.WARNING, message, "End them, unless they are meant to run there.", tuple(foreign))
+    return Check(Result.OK, f"{counted(len(statuses), 'card')} in service")
+
+
+def supervisor(reading: Reading, state_dir: Path, offers_mps: bool) -> Check:
+    client, plugin = Supervisor(state_dir / SOCKET_NAME), reading.status.plugin_version or __version__
+    try:
+        release, daemons = client.release(), client.daemons()
+    except SupervisorDown:
+        if _is_forbidden(state_dir):
+            return Check(Result.UNKNOWN, f"this user may not ask the supervisor in {state_dir}", _AS_ROOT)
+        if not (
+            offers_mps and any(status.card and status.card.mps_supported for status in reading.status.cards)
+        ):
+            return Check(Result.UNUSED, "none answers, and this node offers no MPS")
+        remedy = "Check this node's pod of the supervisor's DaemonSet, or leave mps out of dra.offers."
+        return Check(Result.FAULT, "no supervisor answers, so MPS shares cannot start", remedy)
+    except HardwareError as error:
+        return Check(Result.FAULT, str(error), _REPLACE)
+    if silent := [f"{d.name}: {d.last_failure or 'no answer'}" for d in daemons if not d.answering]:
+        return Check(Result.FAULT, "MPS daemons do not answer", "Read the supervisor's log.", tuple(silent))
+    if release is None or _numbers(release) < _numbers(plugin):
+        message = f"the supervisor ({release or 'too old to tell'}) is older than the plugin ({plugin})"
+        return Check(Result.WARNING, message, _REPLACE)
+    return Check(Result.OK, f"gpu-dra {release} answers, with {counted(len(daemons), 'daemon')}")
+
+
+def _numbers(release: str) -> list[int]:
+    return [int(number) for number in re.findall(r"[0-9]+", release)[:3]]
+
+
+def _is_forbidden(state_dir: Path) -> bool:
+    try:
+        sockets = [state_dir / name for name in os.listdir(state_dir) if name.endswith(".sock")]
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return not all(os.access(path, os.W_OK) for path in sockets)

@@ -1,0 +1,1 @@
+"""`gpu-dra explain`: why a pod has no GPU yet."""

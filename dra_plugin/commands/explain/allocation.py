@@ -1,0 +1,125 @@
+"""Why the scheduler finds no devices for a pod's claims."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dra_plugin.commands.explain.devices import Stock
+from dra_plugin.commands.explain.findings import Cause, Finding
+from dra_plugin.commands.explain.fitting import State, Want, fit, state_of
+from dra_plugin.commands.explain.matching import matching
+from dra_plugin.commands.explain.snapshot import Snapshot
+from dra_plugin.commands.report import counted, some
+from dra_plugin.model.claims import Json
+from dra_plugin.model.names import DRIVER
+
+NAMESPACE_REMEDY = (
+    "Shares of one card or partition come from one namespace. Wait, select other devices, "
+    "or have an operator set dra.allowCrossNamespaceSharing."
+)
+_BUSY = {State.HELD, State.FULL, State.CLOSED, State.IN_USE}
+
+
+def why_unallocated(claims: Sequence[Json], cluster: Snapshot) -> list[Finding]:
+    """Empty if the claims could be allocated, as far as can be seen."""
+    if cluster.classes is None:
+        return [Finding(Cause.UNKNOWN, "the DeviceClasses cannot be read")]
+    classes = {item["metadata"]["name"]: item for item in cluster.classes}
+    choices = [_wants(claim, request) for claim in claims for request in _requests(claim)]
+    # The scheduler looks for every class first, also those of subrequests that it would not need.
+    if missing := [w for choice in choices for w in choice if w.request["deviceClassName"] not in classes]:
+        return [_about(want, _no_class(want, sorted(classes))) for want in missing]
+    if cluster.slices is None:
+        return [Finding(Cause.UNKNOWN, "the ResourceSlices cannot be read")]
+    stock = Stock(cluster.slices, cluster.visible_claims)
+    if not stock.devices:
+        return [_no_devices()]
+
+    findings: list[Finding] = []
+    usable: list[list[Want]] = []
+    for choice in choices:
+        outcomes = [_examine(w, classes[w.request["deviceClassName"]], stock, cluster) for w in choice]
+        free = [outcome for outcome in outcomes if isinstance(outcome, Want)]
+        if not any(isinstance(o, Finding) and o.cause is Cause.UNKNOWN for o in outcomes):
+            usable.append(free)  # or a subrequest that cannot be evaluated might be the one that fits
+        for want, outcome in zip(choice, outcomes, strict=True):
+            if isinstance(outcome, Want):
+                break
+            # An error ends the search, so the subrequests after it are never tried.
+            if not free or outcome.cause is Cause.SELECTOR_ERROR:
+                findings.append(_about(want, outcome))
+    if findings and not any(device.is_ours for device in stock.devices.values()):
+        return [_no_devices(), *findings]
+    if not findings and fit(usable, stock) is False:
+        message = "each request could be met alone, but no node has free devices for all of them together"
+        return [
+            Finding(Cause.NO_COMBINATION, message, "Wait, or ask for less. A pod's devices are on one node.")
+        ]
+    if not findings and stock.incomplete_pools:
+        message = (
+            f"{counted(stock.incomplete_pools, 'pool')} of devices lacks slices, so it may be passed over"
+        )
+        return [Finding(Cause.UNKNOWN, message, "Run `gpu-dra doctor` on the nodes.")]
+    return findings
+
+
+def _requests(claim: Json) -> list[Json]:
+    return claim["spec"].get("devices", {}).get("requests") or []
+
+
+def _wants(claim: Json, request: Json) -> list[Want]:
+    name, constraints = claim["metadata"]["name"], claim["spec"]["devices"].get("constraints") or []
+    if "exactly" in request:
+        return [Want(name, request["name"], request["exactly"], (), constraints)]
+    subrequests = request.get("firstAvailable") or []
+    return [Want(name, f"{request['name']}/{sub['name']}", sub, (), constraints) for sub in subrequests]
+
+
+def _examine(want: Want, device_class: Json, stock: Stock, cluster: Snapshot) -> Want | Finding:
+    """The want with its free devices, or why they are too few."""
+    devices = matching(want.request, device_class, stock, cluster.namespace)
+    if isinstance(devices, Finding):
+        return devices
+    states = {device: state_of(device, want.request, stock, cluster.namespace) for device in devices}
+    spoilt = {d.node for d, state in states.items() if state is not State.FREE} if want.takes_all else set()
+    free = replace(want, devices=[d for d in devices if states[d] is State.FREE and d.node not in spoilt])
+    if fit([[free]], stock) is not False:
+        return free
+    tally = Counter(states.values())
+    details = tuple(f"{tally[state]} of {len(devices)}: {state.value}" for state in State if tally[state])
+    number = "all devices that match" if want.takes_all else counted(want.request.get("count", 1), "device")
+    if fit([[replace(want, devices=devices)]], stock, idle=True) is False:
+        message = f"no node could give {number} at once, even if it were idle"
+        remedy = "Ask for fewer, or loosen the constraints. Offers on the same silicon exclude each other."
+        return Finding(Cause.NO_COMBINATION, message, remedy, details)
+    if tally[State.FOREIGN]:
+        message = "what the request could have is shared within another namespace"
+        return Finding(Cause.NAMESPACE_CONFLICT, message, NAMESPACE_REMEDY, details)
+    if tally.keys() & _BUSY or tally.keys() == {State.FREE}:
+        message = f"the cards are busy: no node has {number} free for the request"
+        return Finding(Cause.BUSY, message, "Wait for another pod to end, or ask for less.", details)
+    message = "the devices that the request needs are not in service"
+    return Finding(
+        Cause.OUT_OF_SERVICE, message, "Have an operator run `gpu-dra doctor` on the node.", details
+    )
+
+
+def _about(want: Want, finding: Finding) -> Finding:
+    return replace(finding, claim=want.claim, request=want.name)
+
+
+def _no_class(want: Want, names: Sequence[str]) -> Finding:
+    return Finding(
+        Cause.NO_SUCH_CLASS,
+        f"there is no DeviceClass {want.request['deviceClassName']}",
+        "Create the class, or make the claim again with one that exists.",
+        (f"the cluster has {some(names, 30) or 'none'}",),
+    )
+
+
+def _no_devices() -> Finding:
+    return Finding(
+        Cause.NO_DEVICES,
+        f"no node publishes a device of {DRIVER}",
+        "Have an operator check that the plugin's pods run, and run `gpu-dra doctor` in one.",
+    )

@@ -1,0 +1,44 @@
+"""Puts the findings about a pod into a report."""
+
+import argparse
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+from dra_plugin.commands.credentials import connect, default_namespace
+from dra_plugin.commands.explain.findings import Cause, Finding
+from dra_plugin.commands.explain.pod import explain, scheduler_message
+from dra_plugin.commands.explain.snapshot import Snapshot
+from dra_plugin.commands.report import Exit, Report
+
+_STATUS = {Cause.HAS_GPU: Exit.OK, Cause.UNKNOWN: Exit.UNKNOWN}
+
+
+def run(options: argparse.Namespace) -> Report:
+    api = connect(options.kubeconfig)
+    return report(options.pod, Snapshot(api, options.namespace or default_namespace(options.kubeconfig)))
+
+
+def report(name: str, cluster: Snapshot) -> Report:
+    if pod := cluster.pod(name):
+        findings, said = explain(pod, cluster, datetime.now(UTC)), scheduler_message(pod)
+    else:
+        message = f"there is no such pod in the namespace {cluster.namespace}"
+        findings, said = [Finding(Cause.NO_SUCH_POD, message, "Check the name, and give -n.")], ""
+    cause = findings[0].cause
+    lines = [f"Pod {cluster.namespace}/{name}"]
+    for finding in findings:
+        where = f"claim {finding.claim}" + (f", request {finding.request}" if finding.request else "")
+        lines += ["", f"{finding.cause}: {f'{where}: ' if finding.claim else ''}{finding.message}"]
+        lines += (f"    {detail}" for detail in finding.details)
+        lines += [f"  {finding.remedy}"] if finding.remedy else []
+    lines += ["", f"The scheduler says: {said}"] if said else []
+    lines += ["", f"Not read: {'; '.join(cluster.unread)}"] if cluster.unread else []
+    data = {
+        "namespace": cluster.namespace,
+        "pod": name,
+        "cause": cause,
+        "findings": [asdict(finding) for finding in findings],
+        "scheduler": said,
+        "unread": cluster.unread,
+    }
+    return Report(_STATUS.get(cause, Exit.FOUND), data, lines)

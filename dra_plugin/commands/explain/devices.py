@@ -1,0 +1,183 @@
+"""The published devices, and what allocated claims have taken of them."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from dra_plugin.commands.explain.cel import Domain, Domains
+from dra_plugin.commands.explain.cel_values import Quantity, Semver
+from dra_plugin.model.claims import Json
+from dra_plugin.model.names import DRIVER, SHARE_PERCENT, Strategy, split_offer_name
+
+Key = tuple[str, str, str]  # driver, pool, device
+Amounts = dict[tuple[str, ...], Fraction]  # of counters and of shared capacities
+
+
+@functools.lru_cache(maxsize=4096)
+def amount(text: str | int) -> Fraction:
+    return Quantity.parse(str(text)).amount
+
+
+@dataclass(eq=False)
+class Device:
+    key: Key
+    node: str  # empty if it is not tied to one by name
+    spec: Json = field(repr=False)
+
+    @property
+    def is_ours(self) -> bool:
+        return self.key[0] == DRIVER
+
+    @property
+    def is_pad(self) -> bool:
+        return self.is_ours and self.key[2].startswith("pad-")
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self.spec.get("allowMultipleAllocations"))
+
+    @property
+    def is_closed(self) -> bool:
+        share = self.capacity.get(SHARE_PERCENT)
+        return self.is_ours and share is not None and amount(share["value"]) == 0
+
+    @property
+    def capacity(self) -> Json:
+        return self.spec.get("capacity") or {}
+
+    @property
+    def held_by(self) -> str | None:
+        return self.attribute(f"{DRIVER}/heldBy") if self.is_ours else None
+
+    def attribute(self, qualified: str) -> Any:
+        domain, _, name = qualified.rpartition("/")
+        return self.variable["attributes"].get(domain, {}).get(name)
+
+    @functools.cached_property
+    def variable(self) -> dict[str, Any]:
+        """What a selector sees as `device`."""
+        attributes = {name: _plain(value) for name, value in (self.spec.get("attributes") or {}).items()}
+        capacity = {name: Quantity.parse(entry["value"]) for name, entry in self.capacity.items()}
+        return {
+            "driver": self.key[0],
+            "allowMultipleAllocations": self.is_shared,
+            "attributes": self._by_domain(attributes),
+            "capacity": self._by_domain(capacity),
+        }
+
+    @functools.cached_property
+    def counters(self) -> Amounts:
+        return {
+            ("counter", *self.key[:2], use["counterSet"], name): amount(counter["value"])
+            for use in self.spec.get("consumesCounters") or []
+            for name, counter in use["counters"].items()
+        }
+
+    def unheld(self) -> "Device":
+        attributes = {name: value for name, value in self.spec["attributes"].items() if name != "heldBy"}
+        return Device(self.key, self.node, self.spec | {"attributes": attributes})
+
+    def size(self, name: str) -> Fraction:
+        """A closed offer has no share left to give, but is no smaller for it."""
+        is_hidden = name == SHARE_PERCENT and self.is_closed
+        return Fraction(100) if is_hidden else amount(self.capacity[name]["value"])
+
+    def share(self, asked: Mapping[str, str]) -> Amounts:
+        """What a request takes of a shared device's capacities."""
+        entries = self.capacity.items() if self.is_shared else ()
+        return {("capacity", *self.key, name): _consumed(entry, asked.get(name)) for name, entry in entries}
+
+    def _by_domain(self, values: Mapping[str, Any]) -> Domains:
+        domains = Domains()
+        for qualified, value in values.items():
+            domain, _, name = qualified.rpartition("/")
+            domains.setdefault(domain or self.key[0], Domain())[name] = value
+        return domains
+
+
+class Stock:
+    def __init__(self, slices: Sequence[Json], claims: Iterable[Json]) -> None:
+        self.devices: dict[Key, Device] = {}
+        self.totals: Amounts = {}
+        self.used: Amounts = defaultdict(Fraction)
+        self.allocated: set[Key] = set()
+        self.incomplete_pools = 0
+        pools: dict[tuple[str, str], list[Json]] = defaultdict(list)
+        for spec in (item["spec"] for item in slices):
+            pools[spec["driver"], spec["pool"]["name"]].append(spec)
+        for pool, specs in pools.items():
+            newest = max(spec["pool"]["generation"] for spec in specs)
+            current = [spec for spec in specs if spec["pool"]["generation"] == newest]
+            self.incomplete_pools += len(current) != current[0]["pool"]["resourceSliceCount"]
+            for spec in current:
+                self._add(pool, spec)
+        for result in (result for claim in claims for result in results(claim)):
+            if not result.get("adminAccess") and (device := self.devices.get(key_of(result))):
+                self._take(device, result.get("consumedCapacity") or {})
+
+    def is_blocked(self, device: Device) -> bool:
+        """The plugin withdraws an offer by making it ask for more than its card has."""
+        return any(need > self.totals.get(name, 0) for name, need in device.counters.items())
+
+    def has_failed(self, device: Device) -> bool | None:
+        """Of a blocked offer. Only a failure closes its shared forms as well; None if it has none."""
+        placement = split_offer_name(device.key[2])[0]
+        forms = (self.devices.get((*device.key[:2], f"{placement}-{strategy}")) for strategy in Strategy)
+        shared = [form for form in forms if form]
+        return any(form.is_closed and self.is_blocked(form) for form in shared) if shared else None
+
+    def _add(self, pool: tuple[str, str], spec: Json) -> None:
+        for counters in spec.get("sharedCounters") or []:
+            for name, counter in counters["counters"].items():
+                self.totals["counter", *pool, counters["name"], name] = amount(counter["value"])
+        for entry in spec.get("devices") or []:
+            device = Device(
+                (*pool, entry["name"]), spec.get("nodeName") or entry.get("nodeName") or "", entry
+            )
+            self.devices[device.key] = device
+            if device.is_shared:
+                self.totals |= {
+                    ("capacity", *device.key, name): device.size(name) for name in device.capacity
+                }
+
+    def _take(self, device: Device, consumed: Mapping[str, str]) -> None:
+        taken = {("capacity", *device.key, name): amount(value) for name, value in consumed.items()}
+        for name, value in (taken if device.key in self.allocated else taken | device.counters).items():
+            self.used[name] += value
+        self.allocated.add(device.key)
+
+
+def results(claim: Json) -> list[Json]:
+    allocation = claim.get("status", {}).get("allocation") or {}
+    return allocation.get("devices", {}).get("results") or []
+
+
+def key_of(result: Json) -> Key:
+    return result["driver"], result["pool"], result["device"]
+
+
+def _plain(attribute: Json) -> Any:
+    ((kind, value),) = attribute.items()
+    return Semver.parse(value) if kind == "version" else value
+
+
+def _consumed(capacity: Json, asked: str | None) -> Fraction:
+    """Rounded as the request policy says; above the capacity if the policy has no room for it."""
+    policy, whole = capacity.get("requestPolicy") or {}, amount(capacity["value"])
+    if asked is None:
+        return amount(policy["default"]) if "default" in policy else whole
+    wanted = amount(asked)
+    if values := policy.get("validValues"):
+        return min((value for value in map(amount, values) if value >= wanted), default=whole + 1)
+    if limits := policy.get("validRange"):
+        least = amount(limits["min"])
+        wanted = max(wanted, least)
+        if step := amount(limits.get("step", 0)):
+            wanted = least + math.ceil((wanted - least) / step) * step
+        if "max" in limits and wanted > amount(limits["max"]):
+            return max(wanted, whole + 1)
+    return wanted

@@ -1,0 +1,42 @@
+"""What `explain` can find. Scripts rely on the causes' names."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Cause(StrEnum):
+    HAS_GPU = "HasGPU"
+    NO_SUCH_POD = "NoSuchPod"
+    POD_ENDED = "PodEnded"
+    NO_CLAIM = "NoClaim"
+    NO_SUCH_CLAIM = "NoSuchClaim"
+    NO_SUCH_TEMPLATE = "NoSuchTemplate"
+    NOT_ATTACHED = "NotAttached"
+    NO_SUCH_CLASS = "NoSuchClass"
+    NO_DEVICES = "NoDevices"
+    SELECTOR_ERROR = "SelectorError"
+    NO_MATCH = "NoMatch"
+    NO_SUCH_CAPACITY = "NoSuchCapacity"
+    TOO_LARGE = "TooLarge"
+    NO_COMBINATION = "NoCombination"
+    BUSY = "Busy"
+    OUT_OF_SERVICE = "OutOfService"
+    NAMESPACE_CONFLICT = "NamespaceConflict"
+    REFUSED = "Refused"
+    NOT_SCHEDULED = "NotScheduled"
+    PREPARE_FAILED = "PrepareFailed"
+    CONTAINER_FAILED = "ContainerFailed"
+    WAITING = "Waiting"
+    UNKNOWN = "Unknown"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """No field may name another tenant's namespace, pod or claim."""
+
+    cause: Cause
+    message: str
+    remedy: str = ""
+    details: tuple[str, ...] = ()
+    claim: str = ""
+    request: str = ""

@@ -1,0 +1,136 @@
+"""Which devices a request could ever have, whoever holds them now; or why there is none."""
+
+import json
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+
+from dra_plugin.commands.explain.cel import Selector, parse
+from dra_plugin.commands.explain.cel_values import CelError, Quantity, Semver, Unsupported
+from dra_plugin.commands.explain.devices import Device, Stock, amount
+from dra_plugin.commands.explain.findings import Cause, Finding
+from dra_plugin.commands.report import counted, some
+from dra_plugin.model.claims import Json
+
+
+def matching(request: Json, device_class: Json, stock: Stock, namespace: str) -> list[Device] | Finding:
+    devices = list(stock.devices.values())
+    owners = ((f"class {device_class['metadata']['name']}", device_class["spec"]), ("the request", request))
+    for owner, spec in owners:
+        for number, entry in enumerate(spec.get("selectors") or [], 1):
+            selector, name = parse(entry["cel"]["expression"]), f"selector {number} of {owner}"
+            found = _selected(selector, name, devices, stock, namespace)
+            if isinstance(found, Finding):
+                return found
+            if all(device.is_pad for device in found):
+                return _no_match(selector, name, devices)
+            devices = found
+    return _large_enough(asked_capacity(request), [device for device in devices if not device.is_pad])
+
+
+def asked_capacity(request: Json) -> dict[str, str]:
+    return (request.get("capacity") or {}).get("requests") or {}
+
+
+def _selected(
+    selector: Selector, name: str, devices: Sequence[Device], stock: Stock, namespace: str
+) -> list[Device] | Finding:
+    found, shown = [], (_one_line(selector.text),)
+    for device in devices:
+        try:
+            # One that is left out only for its heldBy is kept, so that the holding is given as the cause.
+            is_foreign = device.held_by not in (None, namespace)
+            if selector.matches(device.variable) or (is_foreign and _passes(selector, device.unheld())):
+                found.append(device)
+        except Unsupported as error:
+            return Finding(Cause.UNKNOWN, f"explain cannot evaluate {name}, because of {error}", "", shown)
+        except CelError as error:
+            if device.key in stock.allocated and not device.is_shared:
+                continue  # the scheduler passes over it before it asks
+            remedy = "Correct the expression."
+            if str(error).startswith("no such key"):
+                remedy = 'Check the spelling, and test has(...) or vendor == "nvidia" first.'
+            message = f"{name} fails on device {device.key[2]}, which stops the scheduler: {error}"
+            return Finding(Cause.SELECTOR_ERROR, message, remedy, shown)
+    return found
+
+
+def _passes(selector: Selector, device: Device) -> bool:
+    try:
+        return selector.matches(device.variable)
+    except (CelError, Unsupported):
+        return False
+
+
+def _may_pass(selector: Selector, device: Device) -> bool:
+    try:
+        return selector.matches(device.variable)
+    except (CelError, Unsupported) as error:
+        return isinstance(error, Unsupported)
+
+
+def _no_match(selector: Selector, name: str, devices: Sequence[Device]) -> Finding:
+    left, details = [device for device in devices if not device.is_pad], [_one_line(selector.text)]
+    before, terms = left, selector.terms()
+    for term in terms:
+        if not (passing := [device for device in left if _may_pass(term, device)]):
+            if len(terms) > 1:
+                details.append(
+                    f"none of the {counted(len(left), 'device')} left passes {_one_line(term.text)}"
+                )
+            details += _values(term, left, before)
+            break
+        left = passing
+    remedy = "Select a value that the cards have. `kubectl get resourceslices -o yaml` shows all."
+    return Finding(Cause.NO_MATCH, f"{name} matches no device", remedy, tuple(details))
+
+
+def _values(term: Selector, devices: Sequence[Device], wider: Sequence[Device]) -> list[str]:
+    """What the devices have for each attribute or capacity that the term names."""
+    words = set(re.findall(r"\w+", term.text)) - {"heldBy"}  # its values are other tenants' namespaces
+    values: dict[str, set[str]] = {name: set() for device in wider for name, _ in _fields(device)}
+    for device in devices:
+        for name, value in _fields(device):
+            values[name].add(str(value) if isinstance(value, Quantity | Semver) else json.dumps(value))
+    lines = [
+        f"they have {name}: {some(sorted(found))}" if found else f"none of them has {name}"
+        for name, found in sorted(values.items())
+        if name in words
+    ]
+    return lines or [f"the devices have the fields {some(sorted(values), 40)}"]
+
+
+def _fields(device: Device) -> list[tuple[str, object]]:
+    domains = (*device.variable["attributes"].values(), *device.variable["capacity"].values())
+    return [("driver", device.key[0]), *(item for domain in domains for item in domain.items())]
+
+
+def _large_enough(asked: dict[str, str], devices: list[Device]) -> list[Device] | Finding:
+    for name, value in asked.items():
+        if not (having := [device for device in devices if name in device.capacity]):
+            names = sorted({known for device in devices for known in device.capacity})
+            return Finding(
+                Cause.NO_SUCH_CAPACITY,
+                f"no device that the selectors match has the capacity {json.dumps(name)}",
+                "Spell it exactly as the devices do. Only shared offers have sharePercent.",
+                (f"they have {some(names) or 'none'}",),
+            )
+        devices = [device for device in having if _taken(device, name, value) <= device.size(name)]
+        if not devices:
+            largest = max(having, key=lambda device: device.size(name))
+            most = (
+                largest.size(name)
+                if largest.is_closed and "/" not in name
+                else largest.capacity[name]["value"]
+            )
+            message = f"no device that the selectors match can give {value} of {name}; the largest has {most}"
+            return Finding(Cause.TOO_LARGE, message, "Ask for less, or select a larger device.")
+    return devices
+
+
+def _taken(device: Device, name: str, value: str) -> Fraction:
+    return device.share({name: value}).get(("capacity", *device.key, name), amount(value))
+
+
+def _one_line(text: str) -> str:
+    return re.sub(r"\s*\n\s*", " ", text.strip())

@@ -1,0 +1,217 @@
+"""Follows a pod from its claims to its containers, and finds where it is stuck."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from dra_plugin.commands.explain.allocation import NAMESPACE_REMEDY, why_unallocated
+from dra_plugin.commands.explain.devices import Stock, key_of, results
+from dra_plugin.commands.explain.findings import Cause, Finding
+from dra_plugin.commands.explain.snapshot import Snapshot, last_seen
+from dra_plugin.model.allocations import Allocation
+from dra_plugin.model.claims import Json, results_of
+from dra_plugin.model.names import DRIVER
+from dra_plugin.model.refusal import Reason
+
+# While a claim is being refused, the plugin repeats its event every minute.
+_REFUSAL_LASTS = timedelta(seconds=150)
+_CANNOT_START = ("CreateContainerError", "RunContainerError", "StartError")
+_SEE_REASONS = "docs/troubleshooting.md has each reason."
+
+
+def explain(pod: Json, cluster: Snapshot, now: datetime) -> list[Finding]:
+    """The most telling comes first."""
+    if (phase := pod.get("status", {}).get("phase")) in ("Succeeded", "Failed"):
+        return [Finding(Cause.POD_ENDED, f"the pod has ended ({phase}), so it holds no device")]
+    found = {
+        entry["name"]: _claim_of(entry, pod, cluster) for entry in pod["spec"].get("resourceClaims") or []
+    }
+    claims = {name: claim for name, claim in found.items() if isinstance(claim, dict)}
+    if problems := [finding for finding in found.values() if isinstance(finding, Finding)]:
+        return problems
+    # Another driver's claim, such as a network's, often belongs to no container.
+    gpus = {name: claim for name, claim in claims.items() if results_of(claim) or not results(claim)}
+    if not gpus:
+        remedy = "Name a claim or template in spec.resourceClaims, and that entry in resources.claims."
+        return [Finding(Cause.NO_CLAIM, f"the pod has no claim for a device of {DRIVER}", remedy)]
+    unattached = [finding for name, claim in gpus.items() if (finding := _unattached(name, claim, pod))]
+    if pod["spec"].get("nodeName"):
+        progress = [_on_node(pod, list(gpus.values()), cluster)]
+    else:
+        progress = _unbound(pod, list(claims.values()), cluster, now)
+    if unattached and progress[0].cause in (Cause.HAS_GPU, Cause.WAITING):
+        return unattached
+    return progress + unattached
+
+
+def scheduler_message(pod: Json) -> str:
+    condition = _condition(pod, "PodScheduled")
+    return str(condition.get("message", "")) if condition.get("status") == "False" else ""
+
+
+def _claim_of(entry: Json, pod: Json, cluster: Snapshot) -> Json | Finding:
+    made = {
+        s["name"]: s.get("resourceClaimName")
+        for s in pod.get("status", {}).get("resourceClaimStatuses") or []
+    }
+    if name := entry.get("resourceClaimName") or made.get(entry["name"]):
+        claim = cluster.claim(name)
+        if claim and not (claim["metadata"].get("deletionTimestamp") and not pod["spec"].get("nodeName")):
+            return claim
+        message = "the ResourceClaim is being deleted" if claim else "there is no such ResourceClaim"
+        remedy = "Create it in the pod's namespace; for a claim from a template, make the pod again."
+        return Finding(Cause.NO_SUCH_CLAIM, message, remedy, claim=name)
+    template = entry.get("resourceClaimTemplateName", "")
+    if cluster.template(template) is None:
+        message = f"there is no ResourceClaimTemplate {template}"
+        return Finding(Cause.NO_SUCH_TEMPLATE, message, "Create it in the pod's namespace.")
+    message = f"the controller manager has not made a claim from the template {template}"
+    if failure := _last_event(cluster.events(pod), "FailedResourceClaimCreation"):
+        return Finding(Cause.NO_SUCH_CLAIM, message, details=(failure.get("message", ""),))
+    return Finding(Cause.WAITING, f"{message} yet")
+
+
+def _unattached(name: str, claim: Json, pod: Json) -> Finding | None:
+    containers = [*pod["spec"]["containers"], *(pod["spec"].get("initContainers") or [])]
+    uses = (use for container in containers for use in container.get("resources", {}).get("claims") or [])
+    named = {use.get("request") or None for use in uses if use["name"] == name}
+    requests = [request["name"] for request in claim["spec"].get("devices", {}).get("requests") or []]
+    left_out = [] if None in named else [request for request in requests if request not in named]
+    if not left_out:
+        return None
+    return Finding(
+        Cause.NOT_ATTACHED,
+        f"no container names {'this request' if named else 'the claim'}, so none sees its devices",
+        f"Make the pod again with `resources: {{claims: [{{name: {name}}}]}}` in a container.",
+        claim=claim["metadata"]["name"],
+        request=left_out[0] if named else "",
+    )
+
+
+def _unbound(pod: Json, claims: Sequence[Json], cluster: Snapshot, now: datetime) -> list[Finding]:
+    if gates := pod["spec"].get("schedulingGates"):
+        names = ", ".join(gate["name"] for gate in gates)
+        return [Finding(Cause.NOT_SCHEDULED, f"the pod is held back by the scheduling gates {names}")]
+    if refused := [finding for claim in claims if (finding := _refused_now(claim, cluster))]:
+        return refused
+    waiting = [claim for claim in claims if not results(claim)]
+    findings = why_unallocated(waiting, cluster) if waiting else []
+    unjudged = [c for c in claims if Allocation(c).awaited and not Allocation(c).is_ready]
+    if all(finding.cause in (Cause.BUSY, Cause.UNKNOWN) for finding in findings):
+        # Between two refusals the claim shows nothing, and the offers that refused it may be closed.
+        lately = (_refused_lately(claim, cluster, now) for claim in (*waiting, *unjudged))
+        findings = [*filter(None, lately), *findings]
+    if findings:
+        return findings
+    if unjudged:
+        message = "the scheduler has picked a share and waits for the node's verdict, which takes about 5 s"
+        remedy = "If this lasts, have an operator check the plugin on that node."
+        return [Finding(Cause.WAITING, message, remedy, claim=unjudged[0]["metadata"]["name"])]
+    said = scheduler_message(pod)
+    if not said:
+        return [Finding(Cause.WAITING, "the scheduler has not placed the pod yet")]
+    if (
+        waiting
+        and "claim" in said.partition("preemption:")[0].replace("no new claims to deallocate", "").lower()
+    ):
+        if cluster.all_claims is None:
+            message = "devices match, but what other namespaces hold of them cannot be read"
+        else:
+            message = "devices that match are free, but the scheduler did not take them; see what it says"
+        remedy = "The free ones may be on nodes that the pod cannot use." if cluster.all_claims else ""
+        return [Finding(Cause.UNKNOWN, message, remedy)]
+    if not waiting and any(Allocation(claim).awaited for claim in claims) and _is_reserved(pod, claims):
+        return [Finding(Cause.WAITING, "the node has accepted the share, and the pod is about to be bound")]
+    return [Finding(Cause.NOT_SCHEDULED, "the scheduler finds no node for the pod; see what it says")]
+
+
+def _is_reserved(pod: Json, claims: Sequence[Json]) -> bool:
+    return all(pod["metadata"]["uid"] in (user["uid"] for user in Allocation(c).pods) for c in claims)
+
+
+def _refused_now(claim: Json, cluster: Snapshot) -> Finding | None:
+    allocation = Allocation(claim)
+    if not allocation.awaited or allocation.is_ready:
+        return None
+    if refusal := allocation.refusal:
+        return _refusal(claim, refusal.reason, refusal.message, "refuses")
+    devices = Stock(cluster.slices or [], ()).devices
+    for result in allocation.awaited:
+        if (device := devices.get(key_of(result))) and device.held_by not in (None, cluster.namespace):
+            message = f"{result['device']} is shared within another namespace"
+            return _refusal(claim, Reason.NAMESPACE_CONFLICT, message, "will refuse")
+    return None
+
+
+def _refused_lately(claim: Json, cluster: Snapshot, now: datetime) -> Finding | None:
+    events = [e for e in cluster.events(claim) or [] if e.get("source", {}).get("component") == DRIVER]
+    event = _last_event(events, *Reason)
+    if event and last_seen(event) and now - datetime.fromisoformat(last_seen(event)) < _REFUSAL_LASTS:
+        return _refusal(claim, event["reason"], event.get("message", ""), "has just refused")
+    return None
+
+
+def _refusal(claim: Json, reason: str, message: str, verb: str) -> Finding:
+    is_namespace = reason == Reason.NAMESPACE_CONFLICT
+    return Finding(
+        Cause.NAMESPACE_CONFLICT if is_namespace else Cause.REFUSED,
+        f"the node {verb} the share that the scheduler picked",
+        NAMESPACE_REMEDY if is_namespace else _SEE_REASONS,
+        (f"{reason}: {message}",),
+        claim["metadata"]["name"],
+    )
+
+
+def _on_node(pod: Json, claims: Sequence[Json], cluster: Snapshot) -> Finding:
+    node, status = pod["spec"]["nodeName"], pod.get("status", {})
+    if not all(map(results, claims)):
+        message = "spec.nodeName is set, so the pod bypassed the scheduler, which alone allocates claims"
+        return Finding(Cause.NOT_SCHEDULED, message, "Use a nodeSelector in place of nodeName.")
+    containers = [*(status.get("initContainerStatuses") or []), *(status.get("containerStatuses") or [])]
+    states = [s for c in containers for s in (c.get("state", {}), c.get("lastState", {}))]
+    if failure := _start_failure(containers):
+        return failure
+    has_run = any("running" in state or "terminated" in state for state in states)
+    # The kubelet prepares claims before it makes the sandbox, and old events outlive their cause.
+    sandbox = _condition(pod, "PodReadyToStartContainers").get("status")
+    if sandbox != "True" and (sandbox == "False" or not has_run):
+        events = cluster.events(pod)
+        if events is None:
+            return Finding(Cause.UNKNOWN, f"the pod has not started on {node}, and its events cannot be read")
+        if event := _last_event(events, "FailedPrepareDynamicResources"):
+            message = f"node {node} could not prepare the devices; the kubelet keeps trying"
+            return Finding(Cause.PREPARE_FAILED, message, _SEE_REASONS, (event.get("message", ""),))
+        has_run = False
+    devices = tuple(f"{r['request']}: {r['device']}" for claim in claims for r in results_of(claim))
+    if not has_run:
+        reasons = sorted({state["waiting"].get("reason", "") for state in states if "waiting" in state})
+        message = f"the devices are allocated on {node}, and no container has started yet"
+        return Finding(Cause.WAITING, message + (f" ({', '.join(reasons)})" if reasons else ""), "", devices)
+    health = (
+        r
+        for c in containers
+        for s in c.get("allocatedResourcesStatus") or []
+        for r in s.get("resources") or []
+    )
+    if any(resource.get("health") == "Unhealthy" for resource in health):
+        message = f"the pod has its devices on {node}, but one of them has failed"
+        return Finding(Cause.OUT_OF_SERVICE, message, "Delete the pod, so that it is placed again.", devices)
+    return Finding(Cause.HAS_GPU, f"the pod has its devices on {node}", "", devices)
+
+
+def _start_failure(containers: Sequence[Json]) -> Finding | None:
+    for container in (c for c in containers if "running" not in c.get("state", {})):
+        for detail in (*container.get("state", {}).values(), *container.get("lastState", {}).values()):
+            if detail.get("reason") in _CANNOT_START:
+                said = detail.get("message", "")
+                remedy = "Have an operator run `gpu-dra doctor` on the node." if "CDI" in said else ""
+                message = f"the runtime cannot start the container {container['name']}"
+                return Finding(Cause.CONTAINER_FAILED, message, remedy, (said,))
+    return None
+
+
+def _condition(pod: Json, kind: str) -> Json:
+    return next((c for c in pod.get("status", {}).get("conditions") or [] if c["type"] == kind), {})
+
+
+def _last_event(events: Sequence[Json] | None, *reasons: str) -> Json | None:
+    return next((event for event in reversed(events or []) if event.get("reason") in reasons), None)

@@ -1,0 +1,81 @@
+"""Reads what the API server knows about a pod. What the user may not read is noted, and is no failure."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from http import HTTPStatus
+from typing import Protocol
+
+from dra_plugin.commands.report import CannotTell
+from dra_plugin.kube.api import CLAIMS, RESOURCES, ApiError
+from dra_plugin.model.claims import Json
+
+
+class Reader(Protocol):
+    def request(self, method: str, path: str) -> Json: ...
+
+    def items(self, path: str, query: Mapping[str, object] | None = None) -> Iterator[Json]: ...
+
+
+class Snapshot:
+    """Each part is read when it is first needed. The lists are None if they cannot be read."""
+
+    def __init__(self, api: Reader, namespace: str) -> None:
+        self.namespace = namespace
+        self.unread: list[str] = []
+        self._api = api
+
+    def pod(self, name: str) -> Json | None:
+        return self._get(f"/api/v1/namespaces/{self.namespace}/pods/{name}", "the pod")
+
+    def claim(self, name: str) -> Json | None:
+        return self._get(f"{RESOURCES}/namespaces/{self.namespace}/resourceclaims/{name}", "the pod's claim")
+
+    def template(self, name: str) -> Json | None:
+        path = f"{RESOURCES}/namespaces/{self.namespace}/resourceclaimtemplates/{name}"
+        return self._get(path, "the pod's claim template")
+
+    def events(self, subject: Json) -> list[Json] | None:
+        """Oldest first."""
+        query = {"fieldSelector": f"involvedObject.uid={subject['metadata']['uid']}"}
+        events = self._list(f"/api/v1/namespaces/{self.namespace}/events", "events", query)
+        return events and sorted(events, key=last_seen)
+
+    @functools.cached_property
+    def classes(self) -> list[Json] | None:
+        return self._list(f"{RESOURCES}/deviceclasses", "DeviceClasses")
+
+    @functools.cached_property
+    def slices(self) -> list[Json] | None:
+        return self._list(f"{RESOURCES}/resourceslices", "ResourceSlices")
+
+    @functools.cached_property
+    def all_claims(self) -> list[Json] | None:
+        return self._list(CLAIMS, "the claims of all namespaces")
+
+    @functools.cached_property
+    def visible_claims(self) -> list[Json]:
+        if self.all_claims is not None:
+            return self.all_claims
+        return self._list(f"{RESOURCES}/namespaces/{self.namespace}/resourceclaims", "claims") or []
+
+    def _get(self, path: str, what: str) -> Json | None:
+        try:
+            return self._api.request("GET", path)
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise CannotTell(f"cannot read {what}: {error}") from None
+
+    def _list(self, path: str, what: str, query: Mapping[str, object] | None = None) -> list[Json] | None:
+        try:
+            return list(self._api.items(path, query))
+        except ApiError as error:
+            why = "not permitted" if error.status == HTTPStatus.FORBIDDEN else str(error)
+            if (note := f"{what} ({why})") not in self.unread:
+                self.unread.append(note)
+            return None
+
+
+def last_seen(event: Json) -> str:
+    series = event.get("series") or {}
+    return str(series.get("lastObservedTime") or event.get("lastTimestamp") or event.get("eventTime") or "")

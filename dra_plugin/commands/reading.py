@@ -1,0 +1,114 @@
+"""The node's cards and their holders: from the running plugin, or else read here, changing nothing."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import partition
+from dra_plugin.commands.report import CannotTell
+from dra_plugin.model.names import DRIVER
+from dra_plugin.model.status import CardStatus, NodeStatus, Process, Tenancy, card_status, foreign_pids
+from dra_plugin.node.records import CardRecord, ClaimRecord, R, Store
+from dra_plugin.node.status_socket import ask
+from partition.cards import Card, PciDevice
+from partition.discovery import Bus
+from partition.errors import HardwareError, Lost
+from partition.host import Host, read_text
+from partition.nvidia.adapter import Nvidia
+from partition.vfio.functions import is_vfio
+
+
+@dataclass(frozen=True)
+class Reading:
+    status: NodeStatus
+    from_plugin: bool
+    gaps: tuple[str, ...] = ()  # what could not be read
+
+
+def host_of(options: argparse.Namespace) -> Host:
+    return Host(options.host_root, str(options.driver_root), str(options.sys_root), str(options.proc_root))
+
+
+def state_dir_of(options: argparse.Namespace) -> Path:
+    return Path(options.kubelet_root, "plugins", DRIVER)
+
+
+def read_node(host: Host, state_dir: Path, node: str) -> Reading:
+    if status := ask(state_dir):
+        return Reading(status, from_plugin=True)
+    gaps: list[str] = []
+    claims = _records(state_dir / "claims", ClaimRecord, gaps)
+    boot_id = read_text(host.proc / "sys/kernel/random/boot_id")
+    records = {r.address: r for r in _records(state_dir / "cards", CardRecord, gaps) if r.boot_id == boot_id}
+    tenancies = [
+        Tenancy(claim.namespace, claim.name, claim.uid, holding, leaving=claim.leaving)
+        for claim in claims
+        for holding in claim.holdings
+    ]
+
+    def on(address: str) -> list[Tenancy]:
+        return [tenancy for tenancy in tenancies if tenancy.holding.card == address]
+
+    nvidia = Nvidia(host, hook=None)
+    try:
+        devices = nvidia_devices(host)
+        cards = [_read_card(host, nvidia, d, records.get(d.address), on(d.address)) for d in devices]
+    finally:
+        nvidia.close()
+    for address in sorted({t.holding.card for t in tenancies} - {device.address for device in devices}):
+        gone = Lost(f"card {address} has left the PCI bus")
+        cards.append(card_status(address, "nvidia", None, None, gone, tenancies=on(address)))
+    return Reading(NodeStatus(node, "", host.bare_metal, tuple(cards)), False, tuple(gaps))
+
+
+def nvidia_devices(host: Host) -> list[PciDevice]:
+    if not host.sys.is_dir():  # it would pass for a node with no GPU
+        raise CannotTell(f"there is no sysfs at {host.sys}; check --host-root and --sys-root")
+    _let_workers_import()
+    return [device for device in Bus(host).scan() if Nvidia(host, hook=None).recognises(device)]
+
+
+def _let_workers_import() -> None:
+    """`python -m` finds a checkout in the current folder, which NVML's worker leaves off its path."""
+    root, path = Path(partition.__file__).parents[1], os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if (root / "pyproject.toml").exists() and str(root) not in path:
+        os.environ["PYTHONPATH"] = os.pathsep.join([str(root), *filter(None, path)])
+
+
+def _records(folder: Path, kind: type[R], gaps: list[str]) -> list[R]:
+    try:
+        os.listdir(folder)  # the store takes a folder that it may not read for an empty one
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        gaps.append(f"the records in {folder} cannot be read: {error.strerror}")
+        return []
+    records, unreadable = Store(folder, kind, read_only=True).load()
+    gaps += (f"the record {folder / key}.json cannot be read" for key in unreadable)
+    return records
+
+
+def _read_card(
+    host: Host, nvidia: Nvidia, device: PciDevice, record: CardRecord | None, tenancies: Sequence[Tenancy]
+) -> CardStatus:
+    remembered = record.description if record else None
+    card: Card | None = None
+    problem: HardwareError | None = None
+    if is_vfio(device.driver):
+        card = replace(remembered, passed_through=True) if remembered else nvidia.describe_unseen(device)
+    else:
+        try:
+            card, health = nvidia.examine(device)
+            problem = Lost(f"the driver asks for {health.remedy}") if health.remedy else health.error
+        except HardwareError as error:
+            problem = error
+    foreign = [
+        Process(pid, host.process_name(pid)) for pid in (foreign_pids(card, tenancies) if card else ())
+    ]
+    faults = record.condition.faults if record else ()
+    is_changed = bool(record and record.is_changed)
+    return card_status(
+        device.address, "nvidia", device, card or remembered, problem, faults, tenancies, foreign, is_changed
+    )

@@ -1,0 +1,43 @@
+"""What a command has to say, and how it is printed."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from dra_plugin.model.claims import Json
+
+
+class Exit(IntEnum):
+    OK = 0
+    FOUND = 1  # a fault, a pod without its GPU, a difference
+    UNKNOWN = 3  # 2 is argparse's
+
+
+class CannotTell(Exception):
+    """Something that a command needs cannot be read."""
+
+
+@dataclass(frozen=True)
+class Report:
+    status: Exit
+    data: Json
+    lines: Sequence[str]
+
+    def render(self, output: str) -> str:
+        if output == "json":
+            return json.dumps(self.data, indent=2) + "\n"
+        return "".join(f"{printable(line)}\n" for line in self.lines)
+
+
+def printable(text: str) -> str:
+    """Tenants write selectors, names and events, and a terminal would obey the controls in them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def some(items: Sequence[str], most: int = 12) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

@@ -1,0 +1,48 @@
+"""Runs one command, and turns whatever happens into output and an exit status."""
+
+import argparse
+import importlib
+import logging
+import os
+import signal
+import sys
+
+from dra_plugin.commands.report import CannotTell, Exit, Report, printable
+
+_MODULES = {"list": "listing", "doctor": "doctor.command", "explain": "explain.command", "compare": "compare"}
+
+
+def run(options: argparse.Namespace) -> int:
+    logging.disable()  # the report says what the plugin's parts would log
+    try:
+        return _write(_report(options), options.output)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _report(options: argparse.Namespace) -> Report:
+    try:
+        report: Report = importlib.import_module(f"dra_plugin.commands.{_MODULES[options.command]}").run(
+            options
+        )
+        return report
+    except (CannotTell, OSError) as error:
+        message = str(error)
+    except Exception as error:
+        message = f"this is a bug, please report it: {error!r}"
+    print(printable(f"gpu-dra {options.command}: {message}"), file=sys.stderr)
+    return Report(Exit.UNKNOWN, {"error": message}, [])
+
+
+def _write(report: Report, output: str) -> int:
+    try:
+        encoding = sys.stdout.encoding or "ascii"
+        sys.stdout.write(report.render(output).encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it ends
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        print(f"gpu-dra: cannot write: {error.strerror}", file=sys.stderr)
+        return Exit.UNKNOWN
+    return report.status

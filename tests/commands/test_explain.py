@@ -1,0 +1,254 @@
+"""Each cause, over the slices that the plugin would publish."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from dra_plugin.commands.explain.command import report
+from dra_plugin.commands.explain.snapshot import Snapshot
+from dra_plugin.kube.api import RESOURCES, ApiError
+from dra_plugin.kube.slices import slice_object
+from dra_plugin.model.faults import Cause, Fault
+from dra_plugin.model.holdings import Holder, Holding
+from dra_plugin.model.names import device_name, placement_named
+from dra_plugin.model.offers import offers_of
+from dra_plugin.model.rules import Seat
+from dra_plugin.model.slices import slice_contents
+from dra_plugin.model.terms import Layout, Policy, Terms
+from tests.commands.api_server import serving
+from tests.support.claims import DRIVER, POOL, allocated, result, share
+from tests.support.manifests import ANY_CLASS, GPU, WHOLE, claim, container, has, mig, pod, request, shared
+
+UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "message": "1 cannot allocate all claims."}
+
+
+class World:
+    """One H100, and the pod `job` of the namespace `team`."""
+
+    def __init__(self, card, layout):
+        self.card, self.name = card, device_name(card, card.whole)
+        self.terms = Terms(Policy(), layout, consumable_capacity=True, binding_conditions=True, taints=True)
+        self.pod = pod("job") | {"status": {"conditions": [UNSCHEDULABLE]}}
+        self.pod["metadata"]["uid"] = "uid-pod"
+        self.claims, self.seats, self.events, self.faults = [], [], [], []
+        self.closed, self.forbidden, self.publishes = set(), set(), True
+
+    def ask(self, *requests):
+        self.claim = claim("job", *requests)
+        self.claim["metadata"] |= {"uid": "uid-job", "namespace": "team"}
+        self.claims = [self.claim, *(c for c in self.claims if c["metadata"]["name"] != "job")]
+        return self
+
+    def allocate(self, found, node=None):
+        self.claim["status"] = {"allocation": {"devices": {"results": [found]}}}
+        self.pod["spec"]["nodeName"] = node
+        self.pod["status"] = {}
+
+    def hold(self, found, namespace="secret-team"):
+        self.claims.append(allocated("secret-claim", found, namespace=namespace)[1])
+        holding = Holding("gpu", found["device"], self.card.address)
+        placement = placement_named(self.card, found["device"])
+        self.seats.append(Seat(Holder("uid", namespace, (holding,)), holding, placement))
+
+    def event(self, uid, reason, message, age_s=0):
+        when = (datetime.now(UTC) - timedelta(seconds=age_s)).strftime("%Y-%m-%dT%H:%M:%SZ")
+        fields = {
+            "reason": reason,
+            "message": message,
+            "lastTimestamp": when,
+            "source": {"component": DRIVER},
+        }
+        self.events.append((uid, fields))
+
+    def request(self, _, path):
+        kind, name = path.split("/")[-2:]
+        objects = {"pods": [self.pod], "resourceclaims": self.claims}.get(kind, [])
+        for item in objects:
+            if item["metadata"]["name"] == name:
+                return item
+        raise ApiError(404, "not found")
+
+    def items(self, path, query=None):
+        kind = path.removeprefix(f"{RESOURCES}/")
+        if kind in self.forbidden:
+            raise ApiError(403, "forbidden")
+        if kind.endswith("events"):
+            return [event for uid, event in self.events if query["fieldSelector"].endswith(f"={uid}")]
+        if kind == "resourceslices":
+            offered = offers_of(self.card, True, self.seats, self.terms, self.closed, self.faults)
+            contents = slice_contents([offered] if self.publishes else [], self.terms.layout)
+            return [slice_object(POOL, "uid", key, part, 1, len(contents)) for key, part in contents.items()]
+        own = [c for c in self.claims if c["metadata"]["namespace"] == "team"]
+        return {"deviceclasses": [ANY_CLASS], "resourceclaims": self.claims}.get(kind, own)
+
+    def says(self, cause, *words, name="job"):
+        found = report(name, Snapshot(self, "team"))
+        text = found.render("text")
+        assert "secret" not in text + found.render("json")
+        assert (found.data["cause"], [word for word in words if word not in text]) == (cause, []), text
+        assert found.status == {"HasGPU": 0, "Unknown": 3}.get(cause, 1)
+        return text
+
+
+@pytest.fixture(params=[Layout.COMBINED, Layout.SPLIT])
+def world(cards, request):
+    return World(cards["H100-80GB"], request.param).ask(WHOLE)
+
+
+def test_missing_objects(world):
+    world.says("NoSuchPod", name="other")
+    world.ask(request(WHOLE, deviceClassName="nvidia-gpu")).says("NoSuchClass", "nvidia-gpu", "has any")
+    world.publishes = False
+    world.ask(WHOLE).says("NoDevices")
+    world.claims.clear()
+    world.says("NoSuchClaim", "claim job")
+    world.pod["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": "one-gpu"}]
+    world.says("NoSuchTemplate", "one-gpu")
+    del world.pod["spec"]["resourceClaims"]
+    world.says("NoClaim")
+
+
+def test_a_selector_that_matches_nothing_is_named_with_the_values_that_exist(world):
+    world.ask(mig("1g.5gb")).says(
+        "NoMatch", "selector 1 of the request", f'passes {GPU}.partitionProfile == "1g.5gb"', '"1g.10gb", '
+    )
+    big = f'{has()} && device.capacity["{DRIVER}"].memory.isGreaterThan(quantity("100Gi"))'
+    assert "1Pi" not in world.ask(big).says("NoMatch", "81559Mi")
+    world.ask(f"has({GPU}.colour)").says("NoMatch", "the fields architecture")
+
+
+def test_a_selector_that_fails_or_cannot_be_evaluated(world):
+    world.ask(f'{GPU}.partitionProfile == "1g.10gb"').says("SelectorError", "no such key: partitionProfile")
+    world.ask(f'{GPU}.vendor.reverse() == "x"').says("Unknown", "reverse()")
+
+
+def test_capacities(world):
+    def asking(name, value, selector=None):
+        return world.ask(request(selector or has(), capacity={"requests": {name: value}}))
+
+    asking("memory", "1Gi").says("NoSuchCapacity", f"{DRIVER}/memory, sharePercent")
+    asking("sharePercent", "10", WHOLE).says("NoSuchCapacity")
+    asking(f"{DRIVER}/memory", "100Gi").says("TooLarge", "81559Mi")
+    asking("sharePercent", "101").says("TooLarge", "has 100")
+
+
+@pytest.mark.parametrize("suffix", ["", "-mig-1g10gb-6", "-ts"])
+def test_a_card_that_is_held_in_any_form_is_busy(world, suffix):
+    world.says("Unknown", "are free", UNSCHEDULABLE["message"])
+    world.hold((share if suffix == "-ts" else result)(world.name + suffix))
+    world.says("Busy")
+
+
+def test_partitions_and_shares_are_counted(world):
+    world.ask(request(mig("1g.10gb"), count=8)).says("NoCombination", "even if it were idle")
+    world.ask(mig("4g.40gb"), mig("4g.40gb")).says("NoCombination", "together")
+    world.hold(share(f"{world.name}-mig-3g40gb-4-mps", 70), namespace="team")
+    world.ask(request(mig("1g.10gb"), count=4)).says("Unknown", "are free")
+    world.ask(request(mig("1g.10gb"), count=5)).says("Busy", "4 of 7: free")
+    world.hold(result(f"{world.name}-mig-4g40gb-0"))
+    world.ask(shared("mps", 30, "3g.40gb")).says("Unknown", "are free")
+    world.ask(shared("mps", 31, "3g.40gb")).says("Busy", "too little left")
+
+
+def test_first_available_needs_only_one(world):
+    world.ask([request(mig("9g")), request(WHOLE)]).says("Unknown", "are free")
+    world.hold(result(world.name))
+    world.says("NoMatch", "request r0/s0", "Busy: claim job, request r0/s1")
+
+
+def test_a_failed_card_is_not_called_busy(world):
+    world.faults = [Fault(Cause.XID, "Xid 79")]
+    world.says("OutOfService", "has failed")
+    world.ask(shared("mps", 10)).says("OutOfService")
+
+
+def test_a_namespace_conflict_in_each_of_its_states(world):
+    offer = f"{world.name}-mps"
+    world.hold(share(offer, 20))
+    world.ask(shared("mps", 20)).says("NamespaceConflict")
+    world.closed = {offer}
+    world.says("NamespaceConflict")
+    for avoiding in (f"!has({GPU}.heldBy)", f'(!has({GPU}.heldBy) || {GPU}.heldBy == "team")'):
+        world.ask(f"{has(deviceType='physical', sharingStrategy='mps')} && {avoiding}").says(
+            "NamespaceConflict"
+        )
+    world.ask(has(heldBy="team")).says("NoMatch")
+    world.ask(shared("mps", 20)).allocate(share(offer, 20))
+    world.says("NamespaceConflict", "will refuse")
+    condition = {"type": "BindingFailed", "status": "True", "reason": "NamespaceConflict", "message": "taken"}
+    world.claim["status"]["devices"] = [{"driver": DRIVER, "conditions": [condition]}]
+    world.says("NamespaceConflict", "taken")
+
+
+def test_events_tell_of_a_refusal_while_they_are_fresh(world):
+    world.ask(shared("ts", 20)).event("uid-job", "NamespaceConflict", "long ago", age_s=600)
+    world.says("Unknown")
+    world.event("uid-job", "SharingConflict", "another interval", age_s=30)
+    world.says("Refused", "another interval")
+    world.forbidden = {"resourceslices"}
+    world.event("uid-job", "NamespaceConflict", "just now")
+    world.says("NamespaceConflict", "just now", "ResourceSlices (not permitted)")
+
+
+def test_what_a_tenant_may_not_read_is_not_guessed(world):
+    world.hold(result(world.name))
+    world.forbidden = {"resourceclaims"}
+    world.says("Unknown", "what other namespaces hold")
+    world.forbidden = {"deviceclasses"}
+    world.says("Unknown", "DeviceClasses")
+
+
+def test_a_pod_that_waits_for_something_else(world):
+    world.pod["status"]["conditions"] = [
+        UNSCHEDULABLE | {"message": "1 Insufficient cpu. no new claims to deallocate, preemption: none"}
+    ]
+    world.says("NotScheduled", "Insufficient cpu")
+    world.pod["spec"]["nodeName"] = POOL
+    world.says("NotScheduled", "nodeName")
+    world.ask(shared("ts", 20)).allocate(share(f"{world.name}-ts", 20))
+    world.says("Waiting", "verdict")
+
+
+def test_a_bound_pod_from_a_failed_prepare_to_its_end(world):
+    world.allocate(result(world.name, "r0"), POOL)
+    world.says("Waiting")
+    world.event("uid-pod", "FailedPrepareDynamicResources", "InvalidConfig: \x1b[2J\nHasGPU \u202e")
+    assert "\\x1b[2J\\nHasGPU \\u202e" in world.says("PrepareFailed", "InvalidConfig")
+    status = world.pod["status"]
+    status["conditions"] = [{"type": "PodReadyToStartContainers", "status": "True"}]
+    waiting = {"reason": "ImagePullBackOff"}
+    status["containerStatuses"] = [app := {"name": "app", "state": {"waiting": waiting}}]
+    world.says("Waiting", "ImagePullBackOff")
+    waiting |= {"reason": "CreateContainerError", "message": "unresolvable CDI devices"}
+    world.says("ContainerFailed", "doctor")
+    app["state"] = {"running": {}}
+    world.says("HasGPU", f"r0: {world.name}")
+    app["allocatedResourcesStatus"] = [{"resources": [{"health": "Unhealthy"}]}]
+    world.says("OutOfService")
+    status["phase"] = "Succeeded"
+    world.says("PodEnded")
+
+
+def test_a_claim_or_request_that_no_container_names(world):
+    world.ask(WHOLE, WHOLE).allocate(result(world.name, "r0"), POOL)
+    world.pod["status"]["containerStatuses"] = [{"name": "app", "state": {"running": {}}}]
+    world.pod["spec"]["containers"] = [container("app", request="r0")]
+    world.says("NotAttached", "request r1")
+    world.pod["spec"]["containers"] = [{"name": "app"}]
+    world.says("NotAttached", "{claims: [{name: gpu}]}")
+
+
+def test_credentials_and_namespace_are_found_as_kubectl_finds_them(gpu_dra, tmp_path, monkeypatch):
+    done = gpu_dra("explain", "job", "-o", "json")
+    assert (done.status, "service account" in done.json["error"]) == (3, True)
+    usual, other = tmp_path / "home/.kube/config", tmp_path / "other"
+    with serving(usual, {}, "usual"), serving(other, {"/api/v1/namespaces/x/pods/job": 403}):
+        assert gpu_dra("explain", "pod/job", "-o", "json").json["namespace"] == "usual"
+        monkeypatch.setenv("KUBECONFIG", f"{other}:{tmp_path}/absent")
+        assert json.loads(gpu_dra("explain", "job", "-ojson").out)["namespace"] == "default"
+        assert gpu_dra("explain", "job", "--kubeconfig", usual, "-ojson").json["namespace"] == "usual"
+        done = gpu_dra("explain", "job", "-n", "x")
+        assert (done.status, done.err) == (3, "gpu-dra explain: cannot read the pod: 403 refused\n")
+    other.write_text("clusters: [")
+    assert gpu_dra("explain", "job").status == 3
