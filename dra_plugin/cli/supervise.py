@@ -13,7 +13,7 @@ import signal
 import threading
 from pathlib import Path
 
-from dra_plugin import __version__
+from dra_plugin import __version__, logs
 from dra_plugin.model.names import DRIVER
 from partition.host import Host
 from partition.mps.client import SOCKET_NAME
@@ -27,7 +27,7 @@ _LOCK_RETRY_S = 0.2
 
 
 def supervise(options: argparse.Namespace) -> int:
-    logging.basicConfig(level=options.log_level, format="%(asctime)s %(levelname)s %(message)s")
+    logs.configure(options.log_level, options.log_format)
     os.umask(0o022)
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
