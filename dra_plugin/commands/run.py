@@ -18,6 +18,8 @@ def run(options: argparse.Namespace) -> int:
         return _write(_report(options), options.output)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _report(options: argparse.Namespace) -> Report:
