@@ -1,0 +1,76 @@
+"""The commands, over what the real scheduler, kubelet and containerd leave behind."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.lab import CHECKOUT, LAB
+from tests.support.manifests import EXCLUSIVE, GPU, WHOLE, has, mig, opaque, request, shared, workload
+
+pytestmark = pytest.mark.lab
+
+T4 = has(productName="Tesla T4") + EXCLUSIVE
+# The scheduler takes this one, so explain must find a match too.
+RICH = (
+    f'cel.bind(g, {GPU}, g.vendor == "nvidia" && g.productName.lowerAscii().matches("t4$") && '
+    'g.computeCapability.isLessThan(semver("8.0.0")) && g.?sharingStrategy.orValue("") in [""] && '
+    'device.capacity["gpu.deckhouse.io"].memory.compareTo(quantity("8Gi")) > 0)'
+)
+
+
+def outside(*arguments):
+    command = [LAB, "exec", "--", sys.executable, "-m", "dra_plugin.cli.main", *arguments, "-o", "json"]
+    done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False)
+    assert done.stderr == ""
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_the_commands_tell_what_the_cluster_did(fresh_lab):
+    lab = fresh_lab("H100-80GB,T4:2")
+    lab.make_namespaces("first-tenant")
+    lab.apply(
+        *workload("holder", shared("mps", 30, "7g.80gb"), namespace="first-tenant"),
+        *workload("unattached", RICH, resources={}),
+        *workload("unprepared", T4, config=[opaque("VfioDeviceConfig")]),
+    )
+    lab.wait_running("holder", "unattached")
+    lab.wait_event("unprepared", "NotGranted")
+    lab.apply(
+        *workload("conflict", shared("mps", 30, "7g.80gb")),
+        *workload("classless", request(WHOLE, deviceClassName="absent")),
+        *workload("unmatched", mig("1g.5gb")),
+        *workload("busy", RICH),
+        *workload("erring", f'{GPU}.partitionProfile == "1g.10gb"'),
+    )
+
+    def inside(*arguments):
+        return lab.kubectl("exec", "-n", "gpu-dra", "daemonset/gpu-dra", "--", "gpu-dra", *arguments)
+
+    assert "7g.80gb at 0  first-tenant/holder  mps 30% 24345Mi  pod holder" in inside("list")
+    assert inside("compare").count("No difference") == 3
+    checks = {
+        check["name"]: check["result"] for check in json.loads(inside("doctor", "-o", "json"))["checks"]
+    }
+    others = {name: result for name, result in checks.items() if result != "ok"}
+    assert others == {"memory-limits": "warning", "scheduler": "warning", "passthrough": "unused"}
+    assert outside("doctor")[0] == 0
+
+    assert not any(map(lab.wait_scheduled, ("classless", "unmatched", "busy")))
+    lab.wait_event("erring", "no such key: partitionProfile")
+    lab.wait_event("conflict", "another namespace")
+    causes = {
+        "conflict": "NamespaceConflict",
+        "classless": "NoSuchClass",
+        "unmatched": "NoMatch",
+        "busy": "Busy",
+        "erring": "SelectorError",
+        "unprepared": "PrepareFailed",
+        "unattached": "NotAttached",
+    }
+    for name, cause in causes.items():
+        status, found = outside("explain", name)
+        assert (status, found["cause"]) == (1, cause), found
+        assert not any(word in json.dumps(found) for word in ("first-tenant", "holder"))
+    assert outside("explain", "holder", "-n", "first-tenant")[0] == 0
