@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dra_plugin import metrics
+from dra_plugin.host_options import host_of
 from dra_plugin.kube.api import Api
 from dra_plugin.kube.cluster import KubeCluster
 from dra_plugin.kube.physical_gpus import PhysicalGpus
@@ -19,26 +20,27 @@ from dra_plugin.node.files import has_content, write_atomically
 from dra_plugin.node.limit_server import serve_limits
 from dra_plugin.node.service import Node, Settings
 from dra_plugin.node.status_socket import serve_status
-from dra_plugin.threads import Loops
-from partition.host import Host
+from dra_plugin.node.unix_server import UnixServer
+from dra_plugin.threads import Deadline, Loops
 from partition.mps.client import SOCKET_NAME, Supervisor
 from partition.nvidia.adapter import Nvidia
 from partition.vfio.passthrough import Passthrough
 
 log = logging.getLogger(__name__)
 
+_LIMITS_DRAIN_S = 5.0
+
 
 class Active:
     def __init__(self, options: argparse.Namespace, api: Api, health_changed: Callable[[], None]) -> None:
         name, state_dir = options.node_name, plugin_dir(options.kubelet_root)
-        host = Host(
-            options.host_root, str(options.driver_root), str(options.sys_root), str(options.proc_root)
-        )
+        host = host_of(options)
         cdi_hook = _install_hook(options.cdi_hook, state_dir, "libraries are mounted at their SONAME paths")
         limit_hook = _install_hook(options.limit_hook, state_dir, "no hard memory limits are set")
         self._api = api
         self._state_dir = state_dir
         self._limit_socket = state_dir / "limit.sock"
+        self._limit_server: UnixServer | None = None
         self._nvidia = Nvidia(host, cdi_hook, has_limit_hook=limit_hook is not None)
         cluster = KubeCluster(api, name, _policy(options))
         self.publisher = Publisher(api, name, cluster)
@@ -77,7 +79,7 @@ class Active:
             "claim watch", lambda: follow_claims(self._api, admission.reset, admission.update, loops.stopping)
         )
         loops.start("verdicts", lambda: node.verdicts.run(loops.stopping))
-        serve_limits(self._limit_socket, node.parts.inventory)
+        self._limit_server = serve_limits(self._limit_socket, node.parts.inventory)
         serve_status(self._state_dir, node.status)
         metrics.PER_CARD.source = lambda: node.status().cards
 
@@ -89,6 +91,8 @@ class Active:
         return True, self.node.summary()
 
     def close(self) -> None:
+        if self._limit_server:
+            self._limit_server.drain(Deadline(_LIMITS_DRAIN_S))
         self._nvidia.close()
 
 

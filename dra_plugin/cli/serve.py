@@ -8,6 +8,7 @@ import threading
 
 from dra_plugin import __version__, logs, metrics
 from dra_plugin.cli.active import Active
+from dra_plugin.cli.preflight import find_obstacle
 from dra_plugin.kube.api import Api, ApiError
 from dra_plugin.kubelet.health_service import HealthService
 from dra_plugin.kubelet.plugin import KubeletPlugin, SocketError, plugin_dir
@@ -19,6 +20,7 @@ from dra_plugin.threads import Deadline, Loops
 log = logging.getLogger(__name__)
 
 _DRAIN_S = 45.0  # as long as the kubelet waits for a call
+_RECHECK_S = 5.0
 _LONGEST_STANDBY_S = 90.0  # more than a predecessor's pod may take to terminate
 
 
@@ -75,7 +77,7 @@ class Instance:
         if self._lock.take(told_to_stop, Deadline(0)):
             return True
         log.warning("Another gpu-dra holds %s; waiting for it to stop", self._lock.path)
-        if self._options.pod_uid:
+        if self._options.pod_uid and self._is_fit_to_succeed(told_to_stop):
             # The old pod is stopped only when this one is Ready, and the kubelet wipes the slices of a
             # driver that has no instance registered.
             self._is_successor = True
@@ -87,6 +89,14 @@ class Instance:
                 log.error("The other gpu-dra is not stopping, so the kubelet's calls are left to it")
                 self._plugin.stop(0)
         return not told_to_stop.is_set() and self._lock.take(told_to_stop)
+
+    def _is_fit_to_succeed(self, told_to_stop: threading.Event) -> bool:
+        """Waits until it is. False if the other instance ends first, or this one is told to."""
+        while obstacle := find_obstacle(self._options, self._api):
+            log.error("Not taking over from the running gpu-dra: %s", obstacle)
+            if self._lock.take(told_to_stop, Deadline(_RECHECK_S)) or told_to_stop.is_set():
+                return False
+        return True
 
     def _activate(self) -> None:
         """Only now is anything read or written that another instance could be changing."""

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dra_plugin import __version__
-from dra_plugin.commands.reading import host_of, nvidia_devices
+from dra_plugin.commands.reading import nvidia_devices
 from dra_plugin.commands.report import CannotTell, Exit, Report
+from dra_plugin.host_options import host_of
 from dra_plugin.model.claims import Json
 from partition.cards import PciDevice
 from partition.errors import HardwareError

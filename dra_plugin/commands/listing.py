@@ -4,8 +4,9 @@ import argparse
 import os
 from collections.abc import Iterator
 
-from dra_plugin.commands.reading import Reading, host_of, read_node, state_dir_of
+from dra_plugin.commands.reading import Reading, read_node, state_dir_of
 from dra_plugin.commands.report import Exit, Report
+from dra_plugin.host_options import host_of
 from dra_plugin.model.claims import Json
 from dra_plugin.model.names import device_name, placement_named
 from dra_plugin.model.status import CardStatus, Tenancy

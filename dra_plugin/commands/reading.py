@@ -27,17 +27,15 @@ class Reading:
     gaps: tuple[str, ...] = ()  # what could not be read
 
 
-def host_of(options: argparse.Namespace) -> Host:
-    return Host(options.host_root, str(options.driver_root), str(options.sys_root), str(options.proc_root))
-
-
 def state_dir_of(options: argparse.Namespace) -> Path:
     return Path(options.kubelet_root, "plugins", DRIVER)
 
 
 def read_node(host: Host, state_dir: Path, node: str) -> Reading:
     if status := ask(state_dir):
-        return Reading(status, from_plugin=True)
+        return Reading(
+            status, True, tuple(f"the plugin has not read card {pci} yet" for pci in status.unread)
+        )
     gaps: list[str] = []
     claims = _records(state_dir / "claims", ClaimRecord, gaps)
     boot_id = read_text(host.proc / "sys/kernel/random/boot_id")

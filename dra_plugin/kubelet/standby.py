@@ -1,11 +1,15 @@
 """Holds the kubelet's calls while another instance is still in charge of the node."""
 
+import logging
 import threading
 
+from dra_plugin import logs, metrics
 from dra_plugin.kubelet.dra_service import Driver
 from dra_plugin.model.claims import ClaimRef, PreparedDevice
 from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.threads import Deadline
+
+log = logging.getLogger(__name__)
 
 
 class Standby:
@@ -19,13 +23,19 @@ class Standby:
         self._settled.set()
 
     def prepare(self, ref: ClaimRef, deadline: Deadline) -> list[PreparedDevice]:
-        return self._active(deadline).prepare(ref, deadline)
+        return self._active(ref, deadline).prepare(ref, deadline)
 
     def unprepare(self, ref: ClaimRef, deadline: Deadline) -> None:
-        self._active(deadline).unprepare(ref, deadline)
+        self._active(ref, deadline).unprepare(ref, deadline)
 
-    def _active(self, deadline: Deadline) -> Driver:
+    def _active(self, ref: ClaimRef, deadline: Deadline) -> Driver:
         self._settled.wait(deadline.left)
         if self._driver is None:
-            raise Refusal(Reason.UNAVAILABLE, "the GPU plugin is being replaced; the kubelet will try again")
+            refusal = Refusal(
+                Reason.UNAVAILABLE, "the GPU plugin is being replaced; the kubelet will try again"
+            )
+            metrics.REFUSALS.labels(refusal.reason).inc()
+            with logs.about(ref):
+                log.warning("Could not serve a call: %s", refusal)
+            raise refusal
         return self._driver

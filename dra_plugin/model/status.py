@@ -69,6 +69,7 @@ class NodeStatus:
     bare_metal: bool
     cards: tuple[CardStatus, ...]
     platform: str = "native"
+    unread: tuple[str, ...] = ()  # the addresses of cards whose first reading has not ended
 
 
 def card_status(

@@ -9,7 +9,7 @@ import socketserver
 from pathlib import Path
 
 from dra_plugin.node.inventory import Inventory
-from dra_plugin.node.unix_server import serve_unix
+from dra_plugin.node.unix_server import UnixServer
 from partition.errors import HardwareError
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def answer(inventory: Inventory, line: str) -> str:
     return "ok"
 
 
-def serve_limits(path: Path, inventory: Inventory) -> socketserver.BaseServer:
+def serve_limits(path: Path, inventory: Inventory) -> UnixServer:
     class Handler(socketserver.StreamRequestHandler):
         timeout = 10
 
@@ -42,4 +42,4 @@ def serve_limits(path: Path, inventory: Inventory) -> socketserver.BaseServer:
             line = self.rfile.readline(_MAX_LINE).decode(errors="replace")
             self.wfile.write(f"{answer(inventory, line)}\n".encode())
 
-    return serve_unix(path, Handler)
+    return UnixServer(path, Handler)

@@ -150,7 +150,12 @@ class Node:
 
     def status(self) -> NodeStatus:
         cards = card_statuses(self.parts, self._host)
-        return NodeStatus(self.parts.pool, __version__, self._host.bare_metal, cards)
+        unread = {slot.pci.address for slot in self.parts.inventory.slots()} - {
+            card.address for card in cards
+        }
+        return NodeStatus(
+            self.parts.pool, __version__, self._host.bare_metal, cards, unread=tuple(sorted(unread))
+        )
 
     def summary(self) -> str:
         slots = self.parts.inventory.slots()

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from dra_plugin.model.status import NodeStatus
-from dra_plugin.node.unix_server import serve_unix
+from dra_plugin.node.unix_server import UnixServer
 
 _NAME = "status.sock"
 _TIMEOUT_S = 5
@@ -27,14 +27,14 @@ def ask(state_dir: Path) -> NodeStatus | None:
         return None
 
 
-def serve_status(state_dir: Path, status: Callable[[], NodeStatus]) -> socketserver.BaseServer:
+def serve_status(state_dir: Path, status: Callable[[], NodeStatus]) -> UnixServer:
     class Handler(socketserver.StreamRequestHandler):
         timeout = _TIMEOUT_S
 
         def handle(self) -> None:
             self.wfile.write(_format().dump_json(status()))
 
-    return serve_unix(state_dir / _NAME, Handler)
+    return UnixServer(state_dir / _NAME, Handler)
 
 
 @functools.cache

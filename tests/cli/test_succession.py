@@ -1,9 +1,12 @@
 """An instance that starts while another has the node's lock."""
 
+import socket
+import socketserver
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -13,6 +16,8 @@ from dra_plugin.cli.serve import Instance
 from dra_plugin.kubelet.plugin import plugin_dir
 from dra_plugin.kubelet.wire import dra_pb2
 from dra_plugin.node.active_lock import ActiveLock
+from dra_plugin.node.unix_server import UnixServer
+from dra_plugin.threads import Deadline
 from tests.support.waiting import eventually
 
 UID = "0b9d6a53-1f0e-4a0f-8f6b-6f2f5c1d7e44"
@@ -30,10 +35,15 @@ def root():
 def start(root):
     stop = threading.Event()
 
-    def start(longest_standby_s):
+    def start(longest_standby_s, *more):
         flags = ["--node-name=n", f"--kubelet-root={root}", f"--pod-uid={UID}", "--http-address=127.0.0.1:0"]
         return pool.submit(
-            Instance(build_parser().parse_args(["serve", *flags]), None, longest_standby_s).run, stop
+            Instance(
+                build_parser().parse_args(["serve", *flags, *more]),
+                SimpleNamespace(request=lambda *_, **__: {}),
+                longest_standby_s,
+            ).run,
+            stop,
         ), stop
 
     with ThreadPoolExecutor(1) as pool:
@@ -60,3 +70,28 @@ def test_it_steps_back_if_the_other_stays(root, start, caplog):
     eventually(lambda: "The other gpu-dra is not stopping" in caplog.text)
     eventually(lambda: not list(root.rglob("*.sock")))
     assert not running.done()
+
+
+def test_one_that_could_not_work_does_not_register_so_the_other_stays(root, start, caplog):
+    start(60, f"--proc-root={root}")
+    eventually(lambda: "Not taking over from the running gpu-dra" in caplog.text)
+    assert list(root.rglob("*.sock")) == []
+
+
+def test_a_stopping_instance_answers_the_hooks_that_have_connected(root):
+    class Echo(socketserver.StreamRequestHandler):
+        def handle(self):
+            self.wfile.write(self.rfile.readline())
+
+    with (
+        UnixServer(root / "s", Echo) as server,
+        socket.socket(socket.AF_UNIX) as hook,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        hook.connect(str(root / "s"))
+        draining = pool.submit(server.drain, Deadline(60))
+        eventually(lambda: not (root / "s").exists())
+        assert not draining.done()
+        hook.sendall(b"limit\n")
+        assert hook.recv(9) == b"limit\n"
+        draining.result(30)

@@ -15,7 +15,7 @@ from dra_plugin.model.faults import Cause, Fault
 from dra_plugin.model.status import NodeStatus, Process, card_status
 from dra_plugin.model.terms import Layout, Policy, Terms
 from dra_plugin.node.status_socket import serve_status
-from dra_plugin.node.unix_server import serve_unix
+from dra_plugin.node.unix_server import UnixServer
 from partition.host import Host
 from partition.mps.fleet import Fleet
 from partition.mps.keeper import Settings
@@ -236,7 +236,7 @@ def test_the_supervisor(card, kubelet_root):
             self.rfile.readline()
             self.wfile.write(json.dumps(reply).encode() + b"\n")
 
-    serve_unix(socket, Old)
+    UnixServer(socket, Old)
     reply = {"version": 1, "result": []}
     expect(plugin.supervisor(reading, kubelet_root, True), "warning", "older than the plugin")
     reply = {"version": 0, "result": []}

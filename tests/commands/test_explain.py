@@ -170,15 +170,20 @@ def test_a_namespace_conflict_in_each_of_its_states(world):
     world.closed = {offer}
     world.says("NamespaceConflict")
     for avoiding in (f"!has({GPU}.heldBy)", f'(!has({GPU}.heldBy) || {GPU}.heldBy == "team")'):
-        world.ask(f"{has(deviceType='physical', sharingStrategy='mps')} && {avoiding}").says(
-            "NamespaceConflict"
-        )
+        wanted = shared("mps", 20)
+        wanted["selectors"].append({"cel": {"expression": avoiding}})
+        world.ask(wanted).says("NamespaceConflict")
     world.ask(has(heldBy="team")).says("NoMatch")
     world.ask(shared("mps", 20)).allocate(share(offer, 20))
     world.says("NamespaceConflict", "will refuse")
     condition = {"type": "BindingFailed", "status": "True", "reason": "NamespaceConflict", "message": "taken"}
     world.claim["status"]["devices"] = [{"driver": DRIVER, "conditions": [condition]}]
     world.says("NamespaceConflict", "taken")
+
+
+def test_a_share_that_is_full_is_busy_whoever_has_it(world):
+    world.hold(share(f"{world.name}-mps", 100))
+    world.ask(shared("mps", 20)).says("Busy")
 
 
 def test_events_tell_of_a_refusal_while_they_are_fresh(world):
@@ -224,10 +229,17 @@ def test_a_bound_pod_from_a_failed_prepare_to_its_end(world):
     world.says("ContainerFailed", "doctor")
     app["state"] = {"running": {}}
     world.says("HasGPU", f"r0: {world.name}")
+    refused = {"terminated": {"reason": "StartError", "exitCode": 128, "message": "the limit was not set"}}
+    status["initContainerStatuses"] = [
+        {"name": "i", "state": {"terminated": {"exitCode": 0}}, "lastState": refused}
+    ]
+    world.says("HasGPU")
     app["allocatedResourcesStatus"] = [{"resources": [{"health": "Unhealthy"}]}]
     world.says("OutOfService")
     status["phase"] = "Succeeded"
     world.says("PodEnded")
+    status["phase"], app["state"] = "Failed", refused
+    world.says("ContainerFailed", "the limit was not set")
 
 
 def test_a_claim_or_request_that_no_container_names(world):

@@ -33,7 +33,7 @@ def test_start_times_during_upgrades(fresh_lab):
         lab.until(lambda old=old: is_replaced(lab, old))
         times += map(seconds_to_start, lab.pods().values())
         lab.finish()
-    assert len(times) == UPGRADES * PODS_EACH
+    assert (len(times), max(times) <= 20) == (UPGRADES * PODS_EACH, True), times
     print(
         f"\n{len(times)} pods started in {statistics.median(times)} s at the median, {max(times)} s at most"
     )

@@ -78,3 +78,11 @@ def test_lines_from_a_claims_threads_carry_its_name_and_uid(sim, node, caplog, f
 def test_a_message_cannot_start_a_line():
     record = logging.LogRecord("x", logging.INFO, "", 0, "%s", ("a\nERROR \x1b[2J",), None)
     assert logs.TextLines().format(record).endswith(r"INFO a\nERROR \x1b[2J")
+
+
+def test_a_card_whose_first_reading_hangs_is_not_left_out(sim, node):
+    node.stop()
+    with sim.hold("nvmlDeviceGetUUID", PCI) as held:
+        node.start(wait=False)
+        held.wait_reached()
+        assert PCI in node.node.status().unread

@@ -5,7 +5,9 @@ from hack.cluster import layout
 
 def upgrade(lab, *settings):
     values = (f"--set={setting}" for setting in settings)
-    lab.exec("helm", "upgrade", "-n", "gpu-dra", "gpu-dra", str(layout.CHART), "--reset-then-reuse-values", *values)
+    lab.exec(
+        "helm", "upgrade", "-n", "gpu-dra", "gpu-dra", str(layout.CHART), "--reset-then-reuse-values", *values
+    )
 
 
 def plugin_pods(lab):

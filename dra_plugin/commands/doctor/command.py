@@ -12,8 +12,9 @@ from dra_plugin.commands.credentials import connect
 from dra_plugin.commands.doctor import cluster, driver, plugin, runtime
 from dra_plugin.commands.doctor.check import Check, Result
 from dra_plugin.commands.doctor.passthrough import passthrough
-from dra_plugin.commands.reading import host_of, read_node, state_dir_of
+from dra_plugin.commands.reading import read_node, state_dir_of
 from dra_plugin.commands.report import CannotTell, Exit, Report
+from dra_plugin.host_options import host_of
 from dra_plugin.kube.api import Api, ApiError
 from dra_plugin.kube.probe import probe_terms
 from dra_plugin.kube.slices import SLICES, slice_selector

@@ -27,7 +27,7 @@ def running(reading: Reading, state_dir: Path) -> Check:
 
 def cards(reading: Reading) -> Check:
     statuses = reading.status.cards
-    if not statuses:
+    if not (statuses or reading.gaps):
         return NO_CARD
     if bad := [status for status in statuses if status.phase in (Phase.UNHEALTHY, Phase.UNSUPPORTED)]:
         remedy = "Bind each to a working nvidia driver."
@@ -36,7 +36,9 @@ def cards(reading: Reading) -> Check:
         details = tuple(f"{status.address}: {status.message}" for status in bad)
         return Check(Result.FAULT, f"{len(bad)} of {len(statuses)} out of service", remedy, details)
     if reading.gaps:
-        return Check(Result.UNKNOWN, "the cards answer, but earlier faults may be hidden", "", reading.gaps)
+        return Check(
+            Result.UNKNOWN, "no card is known to have failed, but not all could be read", "", reading.gaps
+        )
     if foreign := [f"{s.address}: {p.name} (pid {p.pid})" for s in statuses for p in s.foreign]:
         message = "processes that belong to no claim keep devices from being offered"
         return Check(Result.WARNING, message, "End them, unless they are meant to run there.", tuple(foreign))

@@ -60,12 +60,12 @@ def state_of(device: Device, request: Json, stock: Stock, namespace: str) -> Sta
         return State.WITHDRAWN if failed is None else State.IN_USE
     if is_allocated and request.get("adminAccess"):
         return State.FREE
-    if device.held_by not in (None, namespace):
-        return State.FOREIGN
     if not device.is_shared if is_allocated else not _has_room(device.counters, stock.used, stock):
         return State.HELD
     if not _has_room(device.share(asked_capacity(request)), stock.used, stock):
         return State.FULL
+    if device.held_by not in (None, namespace):
+        return State.FOREIGN
     return State.CLOSED if device.is_closed else State.FREE
 
 

@@ -21,7 +21,9 @@ _SEE_REASONS = "docs/troubleshooting.md has each reason."
 def explain(pod: Json, cluster: Snapshot, now: datetime) -> list[Finding]:
     """The most telling comes first."""
     if (phase := pod.get("status", {}).get("phase")) in ("Succeeded", "Failed"):
-        return [Finding(Cause.POD_ENDED, f"the pod has ended ({phase}), so it holds no device")]
+        ended = Finding(Cause.POD_ENDED, f"the pod has ended ({phase}), so it holds no device")
+        failure = _start_failure(_container_statuses(pod["status"])) if phase == "Failed" else None
+        return [failure, ended] if failure else [ended]
     found = {
         entry["name"]: _claim_of(entry, pod, cluster) for entry in pod["spec"].get("resourceClaims") or []
     }
@@ -166,7 +168,7 @@ def _on_node(pod: Json, claims: Sequence[Json], cluster: Snapshot) -> Finding:
     if not all(map(results, claims)):
         message = "spec.nodeName is set, so the pod bypassed the scheduler, which alone allocates claims"
         return Finding(Cause.NOT_SCHEDULED, message, "Use a nodeSelector in place of nodeName.")
-    containers = [*(status.get("initContainerStatuses") or []), *(status.get("containerStatuses") or [])]
+    containers = _container_statuses(status)
     states = [s for c in containers for s in (c.get("state", {}), c.get("lastState", {}))]
     if failure := _start_failure(containers):
         return failure
@@ -198,8 +200,15 @@ def _on_node(pod: Json, claims: Sequence[Json], cluster: Snapshot) -> Finding:
     return Finding(Cause.HAS_GPU, f"the pod has its devices on {node}", "", devices)
 
 
+def _container_statuses(status: Json) -> list[Json]:
+    return [*(status.get("initContainerStatuses") or []), *(status.get("containerStatuses") or [])]
+
+
 def _start_failure(containers: Sequence[Json]) -> Finding | None:
-    for container in (c for c in containers if "running" not in c.get("state", {})):
+    for container in containers:
+        state = container.get("state", {})
+        if "running" in state or state.get("terminated", {}).get("exitCode") == 0:
+            continue
         for detail in (*container.get("state", {}).values(), *container.get("lastState", {}).values()):
             if detail.get("reason") in _CANNOT_START:
                 said = detail.get("message", "")

@@ -1,0 +1,9 @@
+"""The host, as every command's flags describe it."""
+
+import argparse
+
+from partition.host import Host
+
+
+def host_of(options: argparse.Namespace) -> Host:
+    return Host(options.host_root, str(options.driver_root), str(options.sys_root), str(options.proc_root))
