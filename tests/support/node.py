@@ -256,7 +256,7 @@ class RunningNode:
 
     def health(self, device):
         self.poll()
-        return next(found.healthy for found in self.node.health() if found.device == device)
+        return next((found.healthy for found in self.node.health() if found.device == device), None)
 
     def workers(self):
         """The processes that have this simulator's NVML loaded."""
