@@ -72,7 +72,8 @@ class KubeletPlugin:
         """Take no new calls, and let the running ones finish."""
         self._health.close()
         servers, self._servers, self.registered = self._servers, [], False
-        for server in reversed(servers):
+        # Registration last: when its socket goes, the kubelet drops the connection with the calls on it.
+        for server in servers:
             server.stop(grace_s).wait()
 
     def clear_up(self) -> None:

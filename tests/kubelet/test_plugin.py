@@ -107,6 +107,7 @@ def test_stopping_lets_a_running_call_finish(served):
         assert driver.entered.wait(30)
         pool.submit(plugin.stop, 30)
         eventually(lambda: not os.path.exists(driver.socket.removeprefix("unix:")))
+        assert call("/pluginregistration.Registration/GetInfo", b"")
         driver.proceed.set()
     assert b"a/b=c" in running.result()
 

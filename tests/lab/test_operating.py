@@ -54,7 +54,8 @@ def test_an_upgrade_to_a_new_image_disturbs_no_pod_and_no_slice(fresh_lab):
 
     assert new["spec"]["containers"][0]["image"] == new_image
     assert undisturbed() == before
-    assert lab.get("events", "--field-selector=reason=FailedPrepareDynamicResources") == []
+    failures = lab.get("events", "--field-selector=reason=FailedPrepareDynamicResources")
+    assert [event["message"] for event in failures] == []
     lines = [
         json.loads(line)
         for line in lab.kubectl("logs", "-n", "gpu-dra", new["metadata"]["name"]).splitlines()

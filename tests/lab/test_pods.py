@@ -166,5 +166,5 @@ def test_a_force_deleted_pods_card_goes_to_its_successor_without_a_refusal(fresh
     lab.apply(*workload("new", WHOLE))
     lab.kubectl("delete", "pod", "old", "--force", "--grace-period=0")
     lab.wait_running("new")
-    assert lab.metric('gpu_dra_refusals_total{reason="DeviceConflict"}') is None
+    assert lab.metric('gpu_dra_refusals_total{reason="DeviceConflict"}') == 0
     lab.finish()

@@ -176,7 +176,7 @@ def test_a_used_lab_leaves_nothing_behind(untouched, tmp_path):
 
 
 def test_a_failed_start_shows_the_log_and_cleans_up(untouched):
-    done = lab("up", "--set", "logLevel=loud")
+    done = lab("up", "--set", "host.procRoot=/nowhere")
     assert done.returncode == 1
-    assert "'loud' is none of" in done.stderr
+    assert "Cannot serve: [Errno 2] No such file or directory: '/host/nowhere" in done.stderr
     assert traces() == untouched
