@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, CollectorRegistry, generate_latest
 
 Probe = Callable[[], tuple[bool, str]]
 
 
-def serve_http(address: tuple[str, int], probes: Mapping[str, Probe]) -> socketserver.TCPServer:
+def serve_http(
+    address: tuple[str, int], probes: Mapping[str, Probe], registry: CollectorRegistry = REGISTRY
+) -> socketserver.TCPServer:
     """An empty host means every address, of both families where the node has them."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -21,7 +23,7 @@ def serve_http(address: tuple[str, int], probes: Mapping[str, Probe]) -> sockets
         def do_GET(self) -> None:
             path = self.path.partition("?")[0]
             if path == "/metrics":
-                self._answer(HTTPStatus.OK, generate_latest(), CONTENT_TYPE_PLAIN_0_0_4)
+                self._answer(HTTPStatus.OK, generate_latest(registry), CONTENT_TYPE_PLAIN_0_0_4)
             elif path in probes:
                 good, text = probes[path]()
                 self._answer(HTTPStatus.OK if good else HTTPStatus.SERVICE_UNAVAILABLE, f"{text}\n".encode())

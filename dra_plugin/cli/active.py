@@ -7,11 +7,11 @@ from pathlib import Path
 
 from dra_plugin import metrics
 from dra_plugin.host_options import host_of
-from dra_plugin.kube.api import Api
+from dra_plugin.kube.api import CLAIMS, Api
 from dra_plugin.kube.cluster import KubeCluster
 from dra_plugin.kube.physical_gpus import PhysicalGpus
 from dra_plugin.kube.publisher import Publisher
-from dra_plugin.kube.watch import follow_claims
+from dra_plugin.kube.watch import follow_objects
 from dra_plugin.kubelet.plugin import plugin_dir
 from dra_plugin.model.faults import XidRules
 from dra_plugin.model.offers import CardOffers
@@ -75,8 +75,10 @@ class Active:
         self._physical_gpus.start(
             loops, lambda: node.status().cards if self.publisher.has_published else None
         )
+        # Every claim in the cluster: there is no selector for those of one node.
         loops.start(
-            "claim watch", lambda: follow_claims(self._api, admission.reset, admission.update, loops.stopping)
+            "claim watch",
+            lambda: follow_objects(self._api, CLAIMS, {}, admission.reset, admission.update, loops.stopping),
         )
         loops.start("verdicts", lambda: node.verdicts.run(loops.stopping))
         self._limit_server = serve_limits(self._limit_socket, node.parts.inventory)

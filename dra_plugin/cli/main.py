@@ -8,7 +8,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from dra_plugin import __version__
-from dra_plugin.cli.options import add_host_options, add_option, add_serve_options, add_supervisor_options
+from dra_plugin.cli.options import (
+    add_controller_options,
+    add_host_options,
+    add_option,
+    add_serve_options,
+    add_supervisor_options,
+)
 from dra_plugin.model.terms import parse_kinds, parse_switch
 
 _KUBECONFIG = "a kubeconfig file; else $KUBECONFIG, ~/.kube/config or the pod's service account"
@@ -31,6 +37,9 @@ def build_parser() -> argparse.ArgumentParser:
     add_serve_options(command("serve", "publish this node's GPUs and prepare them for the kubelet"))
     add_supervisor_options(
         command("mps-supervisor", "run this node's MPS daemons, which must outlive the plugin")
+    )
+    add_controller_options(
+        command("controller", "keep the DeviceClasses of GPUClasses, and serve the webhook")
     )
     about = "show this node's cards, their partitions and who holds them"
     _add_node_options(command("list", about, "0, or 3 if something could not be read"))
@@ -99,6 +108,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from dra_plugin.cli.supervise import supervise
 
         return supervise(options)
+    if options.command == "controller":
+        from dra_plugin.cli.controller import control
+
+        return control(options)
     if options.command == "serve":
         from dra_plugin.cli.serve import serve
 

@@ -62,6 +62,24 @@ def add_supervisor_options(parser: argparse.ArgumentParser) -> None:
     option("mps-shm-size", _size, "16Gi", "the size of the /dev/shm that a daemon shares with its clients")
 
 
+def add_controller_options(parser: argparse.ArgumentParser) -> None:
+    option = functools.partial(add_option, parser)
+    switch = functools.partial(add_option, parser, nargs="?", const="true")
+    option("kubeconfig", str, None, "a kubeconfig file; else $KUBECONFIG; else the pod's service account")
+    option("namespace", _object_name, "gpu-dra", "that of the webhook's Service and Secret")
+    option("webhook-name", _object_name, "gpu-dra-webhook", "the name of those, and of its configurations")
+    option("webhook-address", _address, ":9443", "where the webhook is served, over TLS")
+    option("http-address", _address, ":8080", "where /metrics, /healthz and /readyz are served")
+    option("certificate-lifetime", _lifetime, "365d", "that of each certificate, in s, m, h or d")
+    switch("external-certificate", parse_switch, "false", "only read the Secret; something else fills it")
+    switch("kai", parse_switch, "false", "take KAI's fraction annotations as requests")
+    option("kai-gpu-class", _object_name, "gpu", "the GPUClass that serves them")
+    switch(
+        "allow-burst", parse_switch, "true", "as for serve, so that what a node would refuse is refused here"
+    )
+    _add_log_options(parser)
+
+
 def add_host_options(parser: argparse.ArgumentParser) -> None:
     option = functools.partial(add_option, parser)
     option("kubelet-root", _path, "/var/lib/kubelet", "the kubelet's root folder")
@@ -107,6 +125,20 @@ def _node_name(text: str) -> str:
     if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", text):
         raise ValueError(f"{text!r} is not a Node's name: lower-case letters, digits, '-' and '.'")
     return text
+
+
+def _object_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text):
+        raise ValueError(f"{text!r} is not a name of up to 63 lower-case letters, digits and '-'")
+    return text
+
+
+def _lifetime(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,9})([smhd])", text)
+    seconds = int(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[found[2]] if found else 0
+    if not 10 <= seconds <= 3650 * 86400:
+        raise ValueError(f"{text!r} is not a time from 10s to 3650d")
+    return seconds
 
 
 def _pod_uid(text: str) -> str:

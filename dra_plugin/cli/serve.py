@@ -3,12 +3,12 @@
 import argparse
 import logging
 import os
-import signal
 import threading
 
 from dra_plugin import __version__, logs, metrics
 from dra_plugin.cli.active import Active
 from dra_plugin.cli.preflight import find_obstacle
+from dra_plugin.cli.signals import stop_on_signals
 from dra_plugin.kube.api import Api, ApiError
 from dra_plugin.kubelet.health_service import HealthService
 from dra_plugin.kubelet.plugin import KubeletPlugin, SocketError, plugin_dir
@@ -27,10 +27,7 @@ _LONGEST_STANDBY_S = 90.0  # more than a predecessor's pod may take to terminate
 def serve(options: argparse.Namespace) -> int:
     logs.configure(options.log_level, options.log_format)
     os.umask(0o022)
-    told_to_stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        # In a thread: a handler that interrupts this one inside the event's lock would wait for ever.
-        signal.signal(number, lambda *_: threading.Thread(target=told_to_stop.set).start())
+    told_to_stop = stop_on_signals()
     log.info("gpu-dra %s is starting on node %s", __version__, options.node_name)
     try:
         api = Api(options.kubeconfig or os.environ.get("KUBECONFIG"))

@@ -66,7 +66,7 @@ class Api:
         timeout_s: float = _TIMEOUT_S,
     ) -> Json:
         response = self._send(method, path, body, query or {}, min(timeout_s, _TIMEOUT_S), _JSON)
-        return _parse(response.data)
+        return parse_object(response.data)
 
     def items(self, path: str, query: Mapping[str, object] | None = None) -> Iterator[Json]:
         return (item for page in self.pages(path, query) for item in page.get("items") or [])
@@ -124,7 +124,7 @@ class Api:
 def _events(response: Any) -> Iterator[Json]:
     try:
         for line in response:
-            event = _parse(line)
+            event = parse_object(line)
             if event["type"] == "ERROR":
                 raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
             yield event
@@ -134,7 +134,7 @@ def _events(response: Any) -> Iterator[Json]:
         response.close()
 
 
-def _parse(data: bytes) -> Json:
+def parse_object(data: bytes) -> Json:
     try:
         try:
             parsed = json.loads(data)
@@ -164,6 +164,6 @@ def _cut_deep_values(data: bytes) -> bytes:
 
 def _message(data: bytes) -> str:
     try:
-        return str(_parse(data).get("message"))[:1000]
+        return str(parse_object(data).get("message"))[:1000]
     except ApiError:
         return repr(data[:200])

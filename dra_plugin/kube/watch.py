@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from dra_plugin import metrics
-from dra_plugin.kube.api import CLAIMS, Api, ApiError
+from dra_plugin.kube.api import Api, ApiError
 from dra_plugin.model.claims import Json
 
 log = logging.getLogger(__name__)
@@ -47,23 +47,25 @@ def follow_metadata(
     _follow(path, resume, lambda change, item: on_event(change, item["metadata"]), stopping)
 
 
-def follow_claims(
+def follow_objects(
     api: Api,
+    path: str,
+    selector: Mapping[str, str],
     on_list: Callable[[Iterable[Json]], None],
     on_change: Callable[[Json, bool], None],
     stopping: threading.Event,
 ) -> None:
-    """Every claim in the cluster: there is no selector for those of one node. True means deleted."""
+    """`on_list` gets all that there are, at first and after a gap. True means deleted."""
 
     def resume(version: str) -> tuple[str, Iterator[Json]]:
         if not version:
-            pages = api.pages(CLAIMS)
+            pages = api.pages(path, selector)
             first = next(pages)
             version = first["metadata"]["resourceVersion"]
             on_list(item for page in itertools.chain([first], pages) for item in page.get("items") or [])
-        return version, api.watch(CLAIMS, {"resourceVersion": version}, metadata_only=False)
+        return version, api.watch(path, {**selector, "resourceVersion": version}, metadata_only=False)
 
-    _follow(CLAIMS, resume, lambda change, claim: on_change(claim, change == "DELETED"), stopping)
+    _follow(path, resume, lambda change, item: on_change(item, change == "DELETED"), stopping)
 
 
 def _follow(

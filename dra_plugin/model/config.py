@@ -7,10 +7,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
+from dra_plugin.model.names import Strategy
 from dra_plugin.model.quantity import parse_bytes
 from dra_plugin.model.refusal import Reason, Refusal, quoted
 
 API_VERSION = "resource.gpu.deckhouse.io/v1alpha1"
+ONLY_MPS = "MIG device sharing supports only MPS strategy"
 _MAX_PROBLEMS = 5
 _MAX_DEPTH = 8
 
@@ -71,6 +73,10 @@ class Sharing(_Section):
     def wants_time_slicing(self) -> bool:
         return self.strategy == "TimeSlicing" or self.time_slicing_config is not None
 
+    @property
+    def chosen(self) -> Strategy | None:
+        return Strategy.MPS if self.wants_mps else Strategy.TIME_SLICING if self.wants_time_slicing else None
+
 
 class GpuConfig(_Section):
     sharing: Sharing | None = None
@@ -89,7 +95,7 @@ class MigDeviceConfig(_Section):
     @model_validator(mode="after")
     def _only_mps(self) -> Self:
         if self.sharing and self.sharing.wants_time_slicing:
-            raise ValueError("MIG device sharing supports only MPS strategy")
+            raise ValueError(ONLY_MPS)
         return self
 
 

@@ -90,4 +90,8 @@ def _typed(value: object) -> Json:
         return {"bool": value}
     if isinstance(value, int):
         return {"int": value}
-    return {"string": str(value).encode()[:_MAX_ATTRIBUTE_BYTES].decode(errors="ignore")}
+    return {"string": attribute_text(str(value))}
+
+
+def attribute_text(text: str) -> str:
+    return text.encode()[:_MAX_ATTRIBUTE_BYTES].decode(errors="ignore")

@@ -59,9 +59,13 @@ def placement_named(card: Card, device: str) -> Placement | None:
 def _device_name(address: str, technology: str | None, profile: str | None, start: int) -> str:
     if profile is None or technology is None:
         return card_name(address)
+    return f"{card_name(address)}-{technology.lower()}-{profile_slug(profile)}-{start}"
+
+
+def profile_slug(profile: str) -> str:
+    """A profile as it is spelt in the names of devices and classes."""
     size, *suffixes = re.split(r"(?=[+-])", profile.lower())
-    words = [_plain(size), *(_SUFFIXES.get(suffix) or f"-{_plain(suffix)}" for suffix in suffixes)]
-    return f"{card_name(address)}-{technology.lower()}-{''.join(words)}-{start}"
+    return "".join([_plain(size), *(_SUFFIXES.get(suffix) or f"-{_plain(suffix)}" for suffix in suffixes)])
 
 
 def _plain(text: str) -> str:

@@ -89,9 +89,7 @@ def _check_passthrough(holding: Holding, usage: Usage, namespace: str, policy: P
 
 def _with_strategy(usage: Usage, holding: Holding, config: Config | None, card: Card) -> Usage:
     sharing = _sharing(config)
-    asked = (
-        Strategy.MPS if sharing.wants_mps else Strategy.TIME_SLICING if sharing.wants_time_slicing else None
-    )
+    asked = sharing.chosen
     if asked and usage.strategy and asked is not usage.strategy:
         raise _invalid(
             holding,

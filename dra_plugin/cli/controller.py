@@ -1,0 +1,69 @@
+"""`gpu-dra controller`: wires the cluster part together and runs until it is told to stop."""
+
+import argparse
+import logging
+import os
+import time
+
+from dra_plugin import __version__, logs
+from dra_plugin.cli.signals import stop_on_signals
+from dra_plugin.control import metrics
+from dra_plugin.control.certificate_keeper import CertificateKeeper, Identity
+from dra_plugin.control.class_keeper import ClassKeeper
+from dra_plugin.control.fractions import Kai
+from dra_plugin.control.known_classes import KnownClasses
+from dra_plugin.control.reviews import Reviewer
+from dra_plugin.control.server import WebhookServer
+from dra_plugin.control.template_keeper import TemplateKeeper
+from dra_plugin.kube.api import Api, ApiError
+from dra_plugin.metrics import WATCH_ERRORS
+from dra_plugin.probes import serve_http
+from dra_plugin.threads import Loops
+
+log = logging.getLogger(__name__)
+
+_LINGER_S = 3.0  # the API server goes on calling a pod until it sees that its endpoint is gone
+
+
+def control(options: argparse.Namespace) -> int:
+    logs.configure(options.log_level, options.log_format)
+    told_to_stop = stop_on_signals()
+    log.info("gpu-dra %s is starting as the controller", __version__)
+    try:
+        server = _start(options, Api(options.kubeconfig or os.environ.get("KUBECONFIG")))
+    except (ApiError, OSError) as error:
+        log.error("Cannot serve: %s", error)
+        return 1
+    told_to_stop.wait()
+    log.info("Stopping")
+    time.sleep(_LINGER_S)
+    server.stop()
+    return 0
+
+
+def _start(options: argparse.Namespace, api: Api) -> WebhookServer:
+    loops, kai = Loops(), Kai(options.kai_gpu_class, options.allow_burst) if options.kai else None
+    class_keeper = ClassKeeper(api)
+    classes = KnownClasses(api, class_keeper.rounds.wake)
+    server = WebhookServer(Reviewer(classes, kai))
+    identity = Identity(
+        options.namespace, options.webhook_name, options.certificate_lifetime, options.external_certificate
+    )
+    certificates = CertificateKeeper(api, identity, server.use_certificate)
+
+    def alive() -> tuple[bool, str]:
+        return not loops.crashed, "; ".join(
+            f"the {thread} thread crashed" for thread in loops.crashed
+        ) or "ok"
+
+    def ready() -> tuple[bool, str]:
+        if not certificates.is_ready.is_set():
+            return False, "no certificate yet"
+        return (True, "ok") if classes.is_synced.is_set() else (False, "the DeviceClasses are not read yet")
+
+    server.start(options.webhook_address)
+    for part in (certificates, classes, class_keeper, TemplateKeeper(api, classes, kai)):
+        part.start(loops)
+    metrics.REGISTRY.register(WATCH_ERRORS)
+    serve_http(options.http_address, {"/healthz": alive, "/readyz": ready}, metrics.REGISTRY)
+    return server

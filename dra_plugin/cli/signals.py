@@ -1,0 +1,12 @@
+"""How the long-running commands are told to stop."""
+
+import signal
+import threading
+
+
+def stop_on_signals() -> threading.Event:
+    told_to_stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # In a thread: a handler that interrupts this one inside the event's lock would wait for ever.
+        signal.signal(number, lambda *_: threading.Thread(target=told_to_stop.set).start())
+    return told_to_stop

@@ -1,0 +1,94 @@
+"""What a container asks for in one line, and the claim template that stands for it.
+
+The webhook stores asks on the pod, and the controller makes their templates. A template's name is a hash
+of its ask, so a pod needs no name yet, a second review changes nothing, and a copy of a pod works.
+"""
+
+import hashlib
+import json
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic.alias_generators import to_camel
+
+from dra_plugin.control import cel
+from dra_plugin.control.denial import Denial
+from dra_plugin.control.known_classes import CLASS_NAME
+from dra_plugin.model.claims import Json
+from dra_plugin.model.config import API_VERSION
+from dra_plugin.model.names import DRIVER, MEMORY, SHARE_PERCENT
+
+ANNOTATION = f"{DRIVER}/claims"
+LABEL = (f"{DRIVER}/claims", "generated")  # on such pods and their templates
+MAX_DEVICES = 32
+MAX_ASKS = 32
+
+_VERSION = 1
+
+
+class Ask(BaseModel):
+    """Stored on pods, so a new field needs a default."""
+
+    model_config = ConfigDict(frozen=True, strict=True, alias_generator=to_camel, populate_by_name=True)
+
+    device_class: Annotated[str, Field(pattern=f"^{CLASS_NAME}$")]
+    count: Annotated[int, Field(ge=1, le=MAX_DEVICES)] = 1
+    percent: Annotated[int, Field(ge=1, le=100)] | None = None  # None for exclusive devices
+    # The rest comes from fraction annotations alone.
+    memory: Annotated[str, Field(pattern=r"^[0-9]{1,9}Mi$")] | None = None
+    memory_limit: Annotated[str, Field(pattern=r"^[0-9]{1,9}(Mi|%)$")] | None = None
+    any_compute: bool = False
+
+    @property
+    def template_name(self) -> str:
+        return (
+            f"gpu-dra-{hashlib.sha256(json.dumps(self.stored(), sort_keys=True).encode()).hexdigest()[:16]}"
+        )
+
+    def stored(self) -> Json:
+        return self.model_dump(by_alias=True, exclude_defaults=True)
+
+    def claim_spec(self, namespace: str) -> Json:
+        exactly: Json = {"deviceClassName": self.device_class, "count": self.count}
+        devices: Json = {"requests": [{"name": "gpu", "exactly": exactly}]}
+        if self.percent:
+            capacity = {SHARE_PERCENT: str(self.percent)} | ({MEMORY: self.memory} if self.memory else {})
+            exactly |= {"capacity": {"requests": capacity}, "selectors": [cel.not_held_by_others(namespace)]}
+            if self.count > 1:  # before 1.36 they could be shares of one card
+                devices["constraints"] = [{"distinctAttribute": f"{DRIVER}/pciAddress"}]
+        settings: Json = {"memoryLimit": self.memory_limit} if self.memory_limit else {}
+        if self.any_compute:
+            settings["sharing"] = {"strategy": "MPS", "mpsConfig": {"defaultActiveThreadPercentage": 100}}
+        if settings:
+            parameters = {"apiVersion": API_VERSION, "kind": "GpuConfig", **settings}
+            devices["config"] = [{"opaque": {"driver": DRIVER, "parameters": parameters}}]
+        return {"devices": devices}
+
+
+_ASKS = TypeAdapter(Annotated[dict[str, Ask], Field(max_length=MAX_ASKS)])
+
+
+def write_asks(asks: dict[str, Ask]) -> str:
+    """By the claim's name in the pod."""
+    stored = {"version": _VERSION, "claims": {name: ask.stored() for name, ask in asks.items()}}
+    return json.dumps(stored, separators=(",", ":"))
+
+
+def read_asks(pod: Json) -> dict[str, Ask]:
+    """Those whose templates the pod really names. Its owner can edit the annotation, but not its spec."""
+    text = (pod["metadata"].get("annotations") or {}).get(ANNOTATION)
+    if text is None:
+        return {}
+    try:
+        stored = json.loads(text)
+        if stored["version"] != _VERSION:
+            raise ValueError
+        asks = _ASKS.validate_python(stored["claims"])
+    except (ValueError, ValidationError, KeyError, TypeError, RecursionError):
+        raise Denial(
+            f"metadata.annotations[{ANNOTATION}] is not as the webhook wrote it; remove it"
+        ) from None
+    named = {
+        c.get("name"): c.get("resourceClaimTemplateName") for c in pod["spec"].get("resourceClaims") or []
+    }
+    return {name: ask for name, ask in asks.items() if named.get(name) == ask.template_name}

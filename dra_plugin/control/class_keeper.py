@@ -1,0 +1,184 @@
+"""Keeps the DeviceClasses of each GPUClass in line with the cluster's cards.
+
+Replicas need no leader. Each round lists the classes afresh, and every write names the version that it
+has read, so a replica that is behind fails and looks again.
+"""
+
+import contextlib
+import logging
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from http import HTTPStatus
+
+from dra_plugin.control.denial import Denial
+from dra_plugin.control.gpu_class import MANAGED_BY, UNITS_LABEL, Model, device_classes, parse_spec
+from dra_plugin.control.known_classes import DEVICE_CLASSES
+from dra_plugin.control.rounds import Rounds
+from dra_plugin.kube.api import Api, ApiError
+from dra_plugin.kube.events import timestamp
+from dra_plugin.kube.physical_gpus import PHYSICAL_GPUS
+from dra_plugin.kube.watch import follow_metadata, follow_objects
+from dra_plugin.model.claims import Json
+from dra_plugin.model.names import profile_slug
+from dra_plugin.model.physical_gpu import API_VERSION
+from dra_plugin.threads import Loops
+
+log = logging.getLogger(__name__)
+
+GPU_CLASSES = f"/apis/{API_VERSION}/gpuclasses"
+
+
+class ClassKeeper:
+    def __init__(self, api: Api) -> None:
+        self.rounds = Rounds("classes", self._round, settle_s=0.2)
+        self._api = api
+        self._lock = threading.Lock()
+        self._models: dict[str, Model] | None = None  # by PhysicalGPU
+
+    def start(self, loops: Loops) -> None:
+        """The caller wakes `rounds` when a DeviceClass changes."""
+        api, wake, stopping = self._api, self.rounds.wake, loops.stopping
+        self.rounds.start(loops)
+        loops.start(
+            "card watch", lambda: follow_objects(api, PHYSICAL_GPUS, {}, self._reset, self._update, stopping)
+        )
+        loops.start(
+            "GPUClass watch", lambda: follow_metadata(api, GPU_CLASSES, {}, lambda *_: wake(), wake, stopping)
+        )
+
+    def _reset(self, gpus: Iterable[Json]) -> None:
+        self._models = {gpu["metadata"]["name"]: model for gpu in gpus if (model := Model.of(gpu))}
+        self.rounds.wake()
+
+    def _update(self, gpu: Json, deleted: bool) -> None:
+        name, model = gpu["metadata"]["name"], None if deleted else Model.of(gpu)
+        assert self._models is not None
+        with self._lock:
+            before = self._models.pop(name, None)
+            if model:
+                self._models[name] = model
+        if model != before:
+            self.rounds.wake()
+
+    def _round(self) -> None:
+        with self._lock:
+            if self._models is None:
+                return
+            models = Counter(self._models.values())
+        # In this order, a class whose owner is not listed has none.
+        stored = {item["metadata"]["name"]: item for item in self._api.items(DEVICE_CLASSES)}
+        owners = sorted(self._api.items(GPU_CLASSES), key=lambda item: item["metadata"]["creationTimestamp"])
+        failures: list[ApiError] = []
+        uids = {owner["metadata"]["uid"] for owner in owners}
+        for item in list(stored.values()):
+            if (uid := _owner_uid(item)) and uid not in uids:
+                with _noting(failures):
+                    self._delete(stored, item)
+        for owner in owners:
+            if not owner["metadata"].get("deletionTimestamp"):
+                with _noting(failures):
+                    self._keep(owner, models, stored)
+        if failures:
+            raise failures[0]
+
+    def _keep(self, owner: Json, models: Mapping[Model, int], stored: dict[str, Json]) -> None:
+        name, uid = owner["metadata"]["name"], owner["metadata"]["uid"]
+
+        def report(reason: str, message: str, cards: int) -> None:
+            own = sorted(key for key, item in stored.items() if _owner_uid(item) == uid)
+            self._set_status(owner, reason, message, cards, own)
+
+        try:
+            spec = parse_spec(owner.get("spec") or {})
+        except Denial as denial:  # a slip in an edit must not take the classes away
+            report("InvalidSpec", str(denial), 0)
+            return
+        wanted = device_classes(name, spec, models)
+        clashes = [key for key in wanted if key in stored and _owner_uid(stored[key]) != uid]
+        for key, (units, expression) in wanted.items():
+            if key not in clashes:
+                self._write(stored, _device_class(key, owner, units, expression))
+        for key, item in list(stored.items()):
+            if key not in wanted and _owner_uid(item) == uid:
+                self._delete(stored, item)
+
+        matching = [model for model in models if spec.matches(model)]
+        cards = sum(models[model] for model in matching)
+        missing = (spec.profiles or frozenset()) - {profile_slug(p) for m in matching for p in m.profiles}
+        if clashes:
+            report("NameClash", f"these DeviceClasses exist and are left alone: {', '.join(clashes)}", cards)
+        elif not cards:
+            known = sorted({f"{model.product_name} ({model.memory_mib}Mi)" for model in models})
+            report("NoMatchingCards", f"the cluster has: {', '.join(known[:16]) or 'no card'}", cards)
+        else:
+            report(
+                "Ready", f"no card has the profiles {', '.join(sorted(missing))}" if missing else "", cards
+            )
+
+    def _write(self, stored: dict[str, Json], body: Json) -> None:
+        name = body["metadata"]["name"]
+        current = stored.get(name)
+        if current is None:
+            stored[name] = self._api.request("POST", DEVICE_CLASSES, body)
+            log.info("Made DeviceClass %s", name)
+            return
+        labels = current["metadata"].get("labels", {}) | body["metadata"]["labels"]
+        if (current["spec"], current["metadata"].get("labels")) != (body["spec"], labels):
+            body = body | {"metadata": current["metadata"] | {"labels": labels}}
+            stored[name] = self._api.request("PUT", f"{DEVICE_CLASSES}/{name}", body)
+
+    def _delete(self, stored: dict[str, Json], item: Json) -> None:
+        metadata = item["metadata"]
+        preconditions = {key: metadata[key] for key in ("uid", "resourceVersion")}
+        self._api.request("DELETE", f"{DEVICE_CLASSES}/{metadata['name']}", {"preconditions": preconditions})
+        del stored[metadata["name"]]
+        log.info("Removed DeviceClass %s", metadata["name"])
+
+    def _set_status(self, owner: Json, reason: str, message: str, cards: int, names: list[str]) -> None:
+        before, is_ready = owner.get("status", {}), str(reason == "Ready")
+        since = (c["lastTransitionTime"] for c in before.get("conditions", []) if c["status"] == is_ready)
+        condition = {
+            "type": "Ready",
+            "status": is_ready,
+            "reason": reason,
+            "message": message,
+            "observedGeneration": owner["metadata"]["generation"],
+            "lastTransitionTime": next(since, timestamp()),
+        }
+        status = {"cards": cards, "deviceClasses": names, "conditions": [condition]}
+        if status != before:
+            path = f"{GPU_CLASSES}/{owner['metadata']['name']}/status"
+            self._api.request("PUT", path, owner | {"status": status})
+
+
+@contextlib.contextmanager
+def _noting(failures: list[ApiError]) -> Iterator[None]:
+    """One GPUClass's trouble holds up no other."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status != HTTPStatus.NOT_FOUND:  # gone since, which brings another round
+            failures.append(error)
+
+
+def _owner_uid(item: Json) -> str | None:
+    owners = item["metadata"].get("ownerReferences", [])
+    ours = (o for o in owners if (o["apiVersion"], o["kind"]) == (API_VERSION, "GPUClass"))
+    return next((owner["uid"] for owner in ours if owner.get("controller")), None)
+
+
+def _device_class(name: str, owner: Json, units: int, expression: str) -> Json:
+    reference = {key: owner["metadata"][key] for key in ("name", "uid")}
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "DeviceClass",
+        "metadata": {
+            "name": name,
+            "labels": {MANAGED_BY[0]: MANAGED_BY[1], UNITS_LABEL: str(units)},
+            "ownerReferences": [
+                {"apiVersion": API_VERSION, "kind": "GPUClass", "controller": True, **reference}
+            ],
+        },
+        "spec": {"selectors": [{"cel": {"expression": expression}}]},
+    }

@@ -1,0 +1,167 @@
+"""Reads a GPUClass, and works out its DeviceClasses from the cluster's cards. No I/O."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import re2
+
+from dra_plugin.control import cel
+from dra_plugin.control.cel import GPU, literal
+from dra_plugin.control.denial import Denial
+from dra_plugin.model.claims import Json
+from dra_plugin.model.devices import attribute_text
+from dra_plugin.model.names import DRIVER, Strategy, profile_slug
+from dra_plugin.model.quantity import parse_bytes
+from dra_plugin.model.refusal import quoted
+
+MANAGED_BY = (f"{DRIVER}/managed-by", "gpu-controller")
+UNITS_LABEL = f"{DRIVER}/capacity-units"
+
+_STRATEGIES = {"mps": Strategy.MPS, "ts": Strategy.TIME_SLICING, "timeslicing": Strategy.TIME_SLICING}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Model:
+    """As much of a PhysicalGPU as decides its classes. Equal cards are one model."""
+
+    vendor: str
+    product_name: str
+    memory_mib: int
+    compute_capability: tuple[int, int]
+    profiles: frozenset[str]
+    strategies: frozenset[Strategy]
+    shares_partitions: bool
+
+    @classmethod
+    def of(cls, gpu: Json) -> "Model | None":
+        """None for a card that cannot compute: one never read, or one found on a VFIO driver."""
+        labels, status = gpu["metadata"].get("labels", {}), gpu.get("status", {})
+        can = status.get("capabilities", {})
+        if can.get("computeAPI", "none") == "none":
+            return None
+        profiles = can.get("partitionSupport", {}).get("profiles", [])
+        return cls(
+            vendor=labels.get(f"{DRIVER}/vendor", ""),
+            product_name=attribute_text(status.get("productName", "")),
+            memory_mib=can.get("memoryMiB", 0),
+            compute_capability=_capability(can.get("computeCapability")) or (0, 0),
+            # Nodes write these, and a name becomes part of a DeviceClass's.
+            profiles=frozenset(p["name"] for p in profiles if _is_profile(p.get("name", ""))),
+            strategies=frozenset(s for s in Strategy if labels.get(f"{DRIVER}/sharing.{s}") == "true"),
+            shares_partitions=can.get("mpsSupported", False),
+        )
+
+
+@dataclass(frozen=True)
+class Spec:
+    """None stands for no limit."""
+
+    vendor: str | None
+    product_name: Any  # a compiled pattern
+    min_memory: int | None
+    min_compute_capability: tuple[int, int] | None
+    profiles: frozenset[str] | None  # as in class names
+    strategies: frozenset[Strategy] | None
+
+    def matches(self, model: Model) -> bool:
+        return (
+            self.vendor in (None, model.vendor)
+            and (self.product_name is None or bool(self.product_name.search(model.product_name)))
+            and model.memory_mib << 20 >= (self.min_memory or 0)
+            and model.compute_capability >= (self.min_compute_capability or (0, 0))
+        )
+
+
+def parse_spec(spec: Mapping[str, Any]) -> Spec:
+    def field(name: str, parse: Callable[[str], T | None], expected: str) -> T | None:
+        text = "" if spec.get(name) is None else str(spec[name]).strip()
+        return checked(f"spec.{name}", text, parse, expected) if text else None
+
+    def each(name: str, parse: Callable[[str], T | None], expected: str) -> frozenset[T] | None:
+        if spec.get(name) is None:
+            return None
+        words = enumerate(str(word).strip().lower() for word in spec[name])
+        return frozenset(checked(f"spec.{name}[{n}]", word, parse, expected) for n, word in words)
+
+    def checked(path: str, text: str, parse: Callable[[str], T | None], expected: str) -> T:
+        if (value := parse(text)) is None:
+            raise Denial(f"{path}: {quoted(text)} is not {expected}")
+        return value
+
+    return Spec(
+        field("vendor", str.lower, "a vendor"),
+        field("productName", _pattern, "a regular expression, such as H100|H200"),
+        field("minMemory", _memory, "a quantity of at least 1Mi, such as 40Gi"),
+        field("minComputeCapability", _capability, "a compute capability, such as 8.0"),
+        each("partitionProfiles", _slug, "a profile, such as 1g.10gb"),
+        each("sharing", lambda word: _STRATEGIES.get(word.replace("-", "")), "mps or ts"),
+    )
+
+
+def device_classes(name: str, spec: Spec, models: Iterable[Model]) -> dict[str, tuple[int, str]]:
+    """Capacity units and selector, by the name of each DeviceClass that some card can serve."""
+    matching = [model for model in models if spec.matches(model)]
+    if not matching:
+        return {}
+    common = [cel.IS_OURS, f'{GPU}.computeAPI != "none"']
+    if spec.vendor:
+        common.append(f"{GPU}.vendor == {literal(spec.vendor)}")
+    # By name, since a partition does not say how large its card is. So no pattern reaches CEL either.
+    if spec.product_name or spec.min_memory or spec.min_compute_capability:
+        common.append(f"{GPU}.productName in {literal(sorted({model.product_name for model in matching}))}")
+    whole = [f'{GPU}.deviceType == "physical"']
+    if spec.min_memory:  # one product can come in several sizes
+        whole.append(f'device.capacity["{DRIVER}"].memory.compareTo(quantity("{spec.min_memory}")) >= 0')
+    classes: dict[str, tuple[int, str]] = {}
+
+    def add(stem: str, tests: list[str], strategies: Iterable[Strategy]) -> None:
+        classes[stem] = (1, " &&\n".join([*common, *tests, f"!has({GPU}.sharingStrategy)"]))
+        for strategy in strategies:
+            if spec.strategies is None or strategy in spec.strategies:
+                shared = f'has({GPU}.sharingStrategy) && {GPU}.sharingStrategy == "{strategy}"'
+                classes[f"{stem}-{strategy}-percent"] = (100, " &&\n".join([*common, *tests, shared]))
+
+    for model in matching:
+        add(name, whole, model.strategies)
+        for profile in model.profiles:
+            if spec.profiles is None or profile_slug(profile) in spec.profiles:
+                tests = [f'{GPU}.deviceType == "partition"', f"{GPU}.partitionProfile == {literal(profile)}"]
+                can_share = model.strategies & {Strategy.MPS} if model.shares_partitions else ()
+                add(f"{name}-{profile_slug(profile)}", tests, can_share)
+    return dict(sorted(classes.items()))
+
+
+def _pattern(text: str) -> Any:
+    if text.startswith("*"):  # no regular expression starts so; it is meant as a wildcard
+        text = ".*".join(map(re2.escape, text.split("*")))
+    options = re2.Options()
+    options.case_sensitive, options.log_errors = False, False
+    try:
+        return re2.compile(text, options)
+    except re2.error:
+        return None
+
+
+def _memory(text: str) -> int | None:
+    size = parse_bytes(text)
+    return size if size and size >= 2**20 else None
+
+
+def _capability(text: object) -> tuple[int, int] | None:
+    found = re.fullmatch(r"([0-9]{1,2})(?:\.([0-9]{1,2})(?:\.0)?)?", str(text))
+    return (int(found[1]), int(found[2] or 0)) if found else None
+
+
+def _is_profile(text: str) -> bool:
+    return bool(re.fullmatch(r"[0-9]{1,2}g\.?[0-9]{1,3}gb([+-][a-z.]{1,6})?", text))
+
+
+def _slug(text: str) -> str | None:
+    if not _is_profile(text):
+        return None
+    # Without the dot it is spelt as in a class's name already, where -me stands for +me.
+    return profile_slug(text) if "g." in text or "+" in text else text

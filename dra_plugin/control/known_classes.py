@@ -1,0 +1,93 @@
+"""The cluster's DeviceClasses, from a watch, so that admission need not ask for them."""
+
+import re
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Protocol
+
+from dra_plugin.control.gpu_class import UNITS_LABEL
+from dra_plugin.kube.api import RESOURCES, Api, ApiError
+from dra_plugin.kube.watch import follow_objects
+from dra_plugin.model.claims import Json
+from dra_plugin.model.names import DRIVER
+from dra_plugin.threads import Loops
+
+DEVICE_CLASSES = f"{RESOURCES}/deviceclasses"
+CLASS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
+_LOOKUP_S = 2.0
+
+
+@dataclass(frozen=True)
+class KnownClass:
+    units: int | None  # None if it cannot be asked for by name
+    is_ours: bool  # its selectors or configuration name the driver
+    parameters: tuple[object, ...] = ()
+
+    @classmethod
+    def of(cls, item: Json) -> "KnownClass":
+        spec = item.get("spec") or {}
+        parameters = tuple(entry["opaque"].get("parameters") for entry in our_entries(spec))
+        units = {"1": 1, "100": 100}.get(item["metadata"].get("labels", {}).get(UNITS_LABEL, ""))
+        return cls(units, bool(parameters) or names_driver(spec), parameters)
+
+
+class Classes(Protocol):
+    def find(self, name: str) -> KnownClass | None:
+        """Raises an `ApiError` if it cannot tell."""
+
+    def by_name(self) -> list[str]:
+        """The names of those that a container can ask for."""
+
+
+def is_our_entry(entry: Json) -> bool:
+    return bool((entry.get("opaque") or {}).get("driver") == DRIVER)
+
+
+def our_entries(holder: Json) -> list[Json]:
+    return [entry for entry in holder.get("config") or [] if is_our_entry(entry)]
+
+
+def names_driver(holder: Json) -> bool:
+    return any(DRIVER in (s.get("cel") or {}).get("expression", "") for s in holder.get("selectors") or [])
+
+
+class KnownClasses:
+    def __init__(self, api: Api, changed: Callable[[], None]) -> None:
+        self.is_synced = threading.Event()
+        self._api = api
+        self._changed = changed
+        self._classes: dict[str, KnownClass] = {}
+
+    def start(self, loops: Loops) -> None:
+        loops.start(
+            "class watch",
+            lambda: follow_objects(self._api, DEVICE_CLASSES, {}, self._reset, self._update, loops.stopping),
+        )
+
+    def find(self, name: str) -> KnownClass | None:
+        """One that the watch lacks is asked for: it may have been made a moment ago."""
+        if (known := self._classes.get(name)) or not re.fullmatch(CLASS_NAME, name):
+            return known
+        try:
+            return KnownClass.of(self._api.request("GET", f"{DEVICE_CLASSES}/{name}", timeout_s=_LOOKUP_S))
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return None
+
+    def by_name(self) -> list[str]:
+        return [name for name, known in list(self._classes.items()) if known.units]
+
+    def _reset(self, items: Iterable[Json]) -> None:
+        self._classes = {item["metadata"]["name"]: KnownClass.of(item) for item in items}
+        self.is_synced.set()
+        self._changed()
+
+    def _update(self, item: Json, deleted: bool) -> None:
+        if deleted:
+            self._classes.pop(item["metadata"]["name"], None)
+        else:
+            self._classes[item["metadata"]["name"]] = KnownClass.of(item)
+        self._changed()

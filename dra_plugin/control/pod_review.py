@@ -1,0 +1,128 @@
+"""Turns a pod's one-line requests into claims from templates. No I/O but the look-up of classes."""
+
+import itertools
+from collections.abc import Iterator
+
+from dra_plugin.control.asks import ANNOTATION, LABEL, MAX_ASKS, Ask, read_asks, write_asks
+from dra_plugin.control.by_name import has_asks, take_asks, units_of
+from dra_plugin.control.denial import Denial
+from dra_plugin.control.fractions import Kai, has_fractions, read_fraction
+from dra_plugin.control.known_classes import Classes
+from dra_plugin.model.claims import Json
+
+_FRACTION_CLAIM = "gpu-fraction"
+_MAX_CONTAINER_IN_NAME = 55
+
+
+def is_system_namespace(name: str) -> bool:
+    return name == "kube-system" or name.startswith("d8-")
+
+
+def rewrite_pod(pod: Json, namespace: str, classes: Classes, kai: Kai | None) -> list[str]:
+    """Changes `pod`, and returns warnings for its writer."""
+    spec = pod["spec"]
+    if not spec.get("containers"):
+        return []  # the API server says what is wrong with that
+    by_name = any(has_asks(container) for _, container in _containers(spec))
+    kai = kai if kai and has_fractions(pod) else None
+    if not (by_name or kai):
+        return []
+    if is_system_namespace(namespace):
+        outcome = "will not start" if by_name else "gets no GPU"
+        return [
+            f"GPUs cannot be asked for by name or fraction in {namespace}, so this pod {outcome}; use a claim"
+        ]
+    if spec.get("nodeName"):
+        raise Denial("spec.nodeName: only the scheduler can allocate a GPU; use a nodeSelector instead")
+
+    claims = _Claims(pod)
+    if kai:
+        name, ask = read_fraction(pod, kai)
+        path, container = next(pair for pair in _containers(spec) if pair[1].get("name") == name)
+        if has_asks(container):
+            raise Denial(f"{path}.resources: a container cannot have a fraction and a GPU by name")
+        units_of(ask.device_class, "the fraction annotations, for the operator's kai.gpuClass", classes)
+        claims.set_fraction(container, ask)
+    # Lasting containers first: an init container ends before they start, so it can use their devices.
+    for path, container in _containers(spec):
+        ends_first = path.startswith("spec.init") and container.get("restartPolicy") != "Always"
+        for ask in take_asks(container, path, classes):
+            claims.lend(container, ask) if ends_first else claims.add(container, ask)
+    claims.store()
+    return []
+
+
+def _containers(spec: Json) -> Iterator[tuple[str, Json]]:
+    for kind in ("containers", "initContainers"):
+        for index, container in enumerate(spec.get(kind) or []):
+            yield f"spec.{kind}[{index}]", container
+
+
+class _Claims:
+    def __init__(self, pod: Json) -> None:
+        self._pod = pod
+        self._asks = read_asks(pod)  # from an earlier review, or from the pod that this one copies
+        # A sidecar may be running beside an init container, so its devices are not lent.
+        used = (
+            c for each in pod["spec"]["containers"] for c in (each.get("resources") or {}).get("claims") or []
+        )
+        self._lendable = [claim["name"] for claim in used if claim.get("name") in self._asks]
+
+    def add(self, container: Json, ask: Ask) -> None:
+        stem = f"gpu-{container.get('name', '')[:_MAX_CONTAINER_IN_NAME].rstrip('-')}"
+        taken = {_FRACTION_CLAIM, *(claim.get("name") for claim in self._entries())}
+        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+        name = next(name for name in names if name not in taken)
+        self._put(container, name, ask)
+        if container.get("restartPolicy") != "Always" or any(
+            container is c for c in self._pod["spec"]["containers"]
+        ):
+            self._lendable.append(name)
+
+    def lend(self, container: Json, ask: Ask) -> None:
+        missing = ask.count
+        for name in self._lendable:
+            theirs = self._asks[name]
+            is_enough = (theirs.percent or 0) >= (ask.percent or 0) and name != _FRACTION_CLAIM
+            if missing > 0 and theirs.device_class == ask.device_class and is_enough:
+                _attach(container, name)
+                missing -= theirs.count
+        if missing > 0:
+            self.add(container, ask.model_copy(update={"count": missing}))
+
+    def set_fraction(self, container: Json, ask: Ask) -> None:
+        """The annotations stay on the pod, so every review finds them again."""
+        if _FRACTION_CLAIM not in self._asks and any(
+            c.get("name") == _FRACTION_CLAIM for c in self._entries()
+        ):
+            raise Denial(
+                f"spec.resourceClaims: the name {_FRACTION_CLAIM} is needed for the fraction annotations"
+            )
+        self._put(container, _FRACTION_CLAIM, ask)
+
+    def store(self) -> None:
+        if self._asks:
+            metadata = self._pod["metadata"]
+            metadata["labels"] = (metadata.get("labels") or {}) | dict([LABEL])
+            metadata["annotations"] = (metadata.get("annotations") or {}) | {
+                ANNOTATION: write_asks(self._asks)
+            }
+
+    def _entries(self) -> list[Json]:
+        return self._pod["spec"].get("resourceClaims") or []
+
+    def _put(self, container: Json, name: str, ask: Ask) -> None:
+        self._asks[name] = ask
+        if len(self._asks) > MAX_ASKS:
+            raise Denial(f"spec.containers: a pod can ask for GPUs by name at most {MAX_ASKS} times")
+        entry = {"name": name, "resourceClaimTemplateName": ask.template_name}
+        entries = [entry if claim.get("name") == name else claim for claim in self._entries()]
+        self._pod["spec"]["resourceClaims"] = entries if entry in entries else [*entries, entry]
+        _attach(container, name)
+
+
+def _attach(container: Json, name: str) -> None:
+    resources = container["resources"] = container.get("resources") or {}
+    claims = resources["claims"] = resources.get("claims") or []
+    if not any(claim.get("name") == name for claim in claims):
+        claims.append({"name": name})

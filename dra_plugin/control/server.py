@@ -1,0 +1,78 @@
+"""The webhook over TLS."""
+
+import asyncio
+import logging
+import os
+import ssl
+import threading
+from http import HTTPStatus
+
+from aiohttp import web
+
+from dra_plugin.control.reviews import REVIEWS, Reviewer
+from dra_plugin.kube.api import ApiError, parse_object
+
+log = logging.getLogger(__name__)
+
+_MAX_BODY_BYTES = 8 << 20  # an update has two objects of up to 3 MiB
+_DRAIN_S = 5.0
+
+
+class WebhookServer:
+    def __init__(self, reviewer: Reviewer) -> None:
+        self._reviewer = reviewer
+        self._loop = asyncio.new_event_loop()
+        self._serving: ssl.SSLContext | None = None
+        app = web.Application(client_max_size=_MAX_BODY_BYTES)
+        app.router.add_post(f"/{{review:{'|'.join(REVIEWS)}}}", self._handle)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=_DRAIN_S)
+
+    def use_certificate(self, certificate: bytes, key: bytes) -> None:
+        """For new connections. Raises `ssl.SSLError`, and keeps the last, if the two do not go together."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        with open(os.memfd_create("key"), "wb", buffering=0) as file:  # ssl reads keys from files alone
+            file.write(certificate + b"\n" + key)
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
+        self._serving = context
+
+    def start(self, address: tuple[str, int]) -> int:
+        """Returns the port."""
+
+        def choose(connection: ssl.SSLObject | ssl.SSLSocket, _name: str | None, _context: object) -> None:
+            if self._serving:
+                connection.context = self._serving
+
+        async def listen() -> None:
+            await self._runner.setup()
+            await web.TCPSite(self._runner, address[0] or None, address[1], ssl_context=front).start()
+
+        front = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        front.sni_callback = choose
+        self._loop.run_until_complete(listen())
+        threading.Thread(target=self._loop.run_forever, name="webhook", daemon=True).start()
+        return int(self._runner.addresses[0][1])
+
+    def stop(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def _handle(self, request: web.Request) -> web.Response:
+        body = await request.read()
+        # In a thread: a class that the watch lacks is asked for.
+        return await asyncio.to_thread(self._answer, request.match_info["review"], body)
+
+    def _answer(self, review: str, body: bytes) -> web.Response:
+        try:
+            request = parse_object(body)["request"]
+            is_review = isinstance(request["uid"], str) and isinstance(request["object"], dict)
+        except (ApiError, KeyError, TypeError):
+            is_review = False
+        if not is_review:
+            return web.Response(
+                status=HTTPStatus.BAD_REQUEST, text="expected an AdmissionReview with an object"
+            )
+        try:
+            return web.json_response(self._reviewer.answer(review, request))
+        except ApiError as error:
+            log.warning("A review failed: %s", error)
+            return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=f"cannot read classes: {error}")
