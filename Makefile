@@ -16,8 +16,8 @@ test-fast: setup ## Run the product's quick tests, which need no cluster and no 
 soak: setup ## Run the randomised and burst tests many times (needs root)
 	$(PYTEST) --soak --timeout 3000 tests/node/test_any_order.py tests/lab/test_burst.py $(PYTEST_FLAGS)
 
-bench: setup ## Print how long verdicts take in five bursts of 60 pods, and pods to start during upgrades (needs root)
-	$(PYTEST) --soak --quiet --capture=no tests/lab/test_burst.py tests/lab/bench_upgrade.py
+bench: setup ## Time verdicts in bursts of pods, starts during upgrades, and admission (needs root)
+	$(PYTEST) --soak --quiet --capture=no tests/lab/test_burst.py tests/lab/bench_*.py
 
 lint: setup ## Check style, types, import layers and generated code
 	hack/env ruff check .

@@ -16,10 +16,10 @@ from dra_plugin.control.denial import Denial
 from dra_plugin.control.known_classes import CLASS_NAME
 from dra_plugin.model.claims import Json
 from dra_plugin.model.config import API_VERSION
-from dra_plugin.model.names import DRIVER, MEMORY, SHARE_PERCENT
+from dra_plugin.model.names import DRIVER, GENERATED_CLAIMS, MEMORY, SHARE_PERCENT
 
-ANNOTATION = f"{DRIVER}/claims"
-LABEL = (f"{DRIVER}/claims", "generated")  # on such pods and their templates
+ANNOTATION = GENERATED_CLAIMS
+LABEL = (GENERATED_CLAIMS, "generated")  # on such pods and their templates
 MAX_DEVICES = 32
 MAX_ASKS = 32
 

@@ -96,7 +96,7 @@ def read_fraction(pod: Json, kai: Kai) -> tuple[str, Ask]:
 
 
 def _collect(pod: Json) -> tuple[str, dict[str, list[_Given]]]:
-    """The container that the annotations are about, and them by meaning: a short and a long form may agree."""
+    """The container that the annotations are about, and them by meaning, which can have two forms."""
     names = [c.get("name") for c in (*pod["spec"]["containers"], *pod["spec"].get("initContainers", []))]
     given: dict[str, list[_Given]] = {}
     container: str | None = None

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from http import HTTPStatus
 
+from dra_plugin.control import metrics
 from dra_plugin.control.asks import LABEL, Ask, read_asks
 from dra_plugin.control.by_name import units_of
 from dra_plugin.control.denial import Denial
@@ -136,6 +137,7 @@ class TemplateKeeper:
         except (ApiError, Denial) as error:
             if not (isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT):
                 message = f"the ResourceClaimTemplate {name} could not be made: {error}"
+                metrics.ERRORS.labels("templates").inc()
                 log.warning("For pod %s/%s %s", namespace, need.pod["name"], message)
                 self._events.add(need.pod, "FailedGPUClaim", message)
 

@@ -10,6 +10,7 @@ from partition.cards import Card, Placement
 DRIVER = "gpu.deckhouse.io"
 MEMORY = f"{DRIVER}/memory"
 SHARE_PERCENT = "sharePercent"
+GENERATED_CLAIMS = f"{DRIVER}/claims"  # a label and an annotation of the pods that the webhook has rewritten
 
 _DEVICE = re.compile(r"gpu-([0-9a-f]{4,8})-([0-9a-f]{2})-([0-9a-f]{2})-([0-7])(-[a-z0-9-]+)?")
 _SUFFIXES = {"+me": "-me", "-me": "-nome", "+me.all": "-meall"}

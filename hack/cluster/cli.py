@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     driver.add_parser("load").add_argument("version")
     driver.add_parser("unload")
     command("logs", "print a component's log").add_argument(
-        "component", choices=(*layout.COMPONENTS, "plugin", "mps-supervisor")
+        "component", choices=(*layout.COMPONENTS, "plugin", "mps-supervisor", "controller")
     )
     command("status", "print the components that have exited as JSON, and fail if there are any")
     return parser

@@ -40,6 +40,7 @@ def start() -> None:
         f"--kubelet-client-key={credentials.KEY}",
         "--kubelet-preferred-address-types=InternalIP",
         "--allow-privileged",
+        "--enable-aggregator-routing",  # webhooks are called at their endpoints, as there is no kube-proxy
         # With device taints on, the scheduler does nothing until it can list their alpha API.
         *(["--runtime-config=resource.k8s.io/v1alpha3=true"] if services.gates() else []),
     )

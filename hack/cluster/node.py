@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from hack.cluster import (
     api,
     control_plane,
+    controller,
     hardware,
     images,
     kubelet,
@@ -37,6 +38,7 @@ def _install(image_tag: str, settings: Sequence[str]) -> None:
     kubelet.wait_until_ready()
     plugin.wait_until_ready()
     supervisor.wait_until_ready()
+    controller.wait_until_ready()
     wait_for(
         "the default service account",
         lambda: api.get("/api/v1/namespaces/default/serviceaccounts/default"),
@@ -84,6 +86,7 @@ def reboot() -> None:
         plugin.wait_until_ready(restarts + 1)
     if plugin.is_installed():
         supervisor.wait_until_ready(supervisor_restarts + 1)
+        controller.wait_until_called()
 
 
 def _has_stale_status() -> bool:

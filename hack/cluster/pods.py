@@ -71,7 +71,8 @@ class Component:
 
 PLUGIN = Component("kubelet-plugin", "plugin")
 SUPERVISOR = Component("mps-supervisor", "mps-supervisor")
-BY_NAME = {component.name: component for component in (PLUGIN, SUPERVISOR)}
+CONTROLLER = Component("controller", "controller")
+BY_NAME = {component.name: component for component in (PLUGIN, SUPERVISOR, CONTROLLER)}
 
 
 def keep_logs() -> None:

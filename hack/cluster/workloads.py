@@ -1,6 +1,7 @@
 """Removes what tests leave in the API server. The kubelet must be stopped."""
 
 from hack.cluster import api
+from hack.cluster.controller import GPU_CLASSES
 from hack.cluster.steps import wait_for
 
 # Owners first, so that nothing is created again.
@@ -23,6 +24,8 @@ def delete_all() -> None:
     _delete("/api/v1", "events")
     api.delete(f"{api.DRA}/resourceslices")
     api.delete("/apis/resource.k8s.io/v1alpha3/devicetaintrules")
+    api.delete(GPU_CLASSES)
+    api.delete(f"{api.DRA}/deviceclasses?labelSelector=gpu.deckhouse.io/managed-by=gpu-controller")
     api.delete(api.NODE)  # and with it the labels and taints that tests gave it
 
 

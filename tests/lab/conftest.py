@@ -12,7 +12,9 @@ class Labs:
         self.lab = Lab()
         self.gates = None
 
-    def fresh(self, gpus, *options, gates="all"):
+    def fresh(self, gpus, *options, gates="all", controller=False):
+        """The plugin must work without the controller, and the lab starts sooner."""
+        options = ("--set", f"controller.enabled={controller}".lower(), *options)
         if gates != self.gates:
             self.down()
         self.lab.run("reset" if self.gates else "up", "--gpus", gpus, "--gates", gates, *options)
@@ -40,4 +42,4 @@ def fresh_lab(labs):
     if labs.gates:
         assert labs.lab.sim.report()["harm"] == []
         assert cluster.unexpected_exits() == {}
-        assert "Traceback" not in labs.lab.run("plugin", "logs")
+        assert "Traceback" not in labs.lab.run("plugin", "logs") + labs.lab.run("logs", "controller")

@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("fresh_lab")]
 EXAMPLES = sorted(path for path in (CHECKOUT / "deploy/examples").rglob("*") if path.is_file())
 # What the logs of each example's pods show, in all. A new example needs a line here.
 SHOWN = {
+    "by-name.yaml": (r'"(?:strategy|sharePercent)": "?(\w+)', ["25", "mps"]),
     "mig-partitions.yaml": (r"MIG (\S+)", ["1g.10gb", "1g.10gb", "3g.40gb"]),
     "mps-shares.yaml": (r'"strategy": "(\w+)"|"memoryLimitMiB": (\d+)', ["1024", "1024", "mps", "mps"]),
     "passthrough.yaml": (r"(?m)^c.* (vfio)$", ["vfio"]),
@@ -29,7 +30,7 @@ P99 = "histogram_quantile(0.99, sum by (le, kind) (rate(gpu_dra_prepare_duration
 
 @pytest.fixture(scope="module")
 def lab(labs):
-    return labs.fresh("H100-80GB", "--set", "vfio.enabled=true")
+    return labs.fresh("H100-80GB", "--set", "vfio.enabled=true", controller=True)
 
 
 @pytest.fixture(scope="module")

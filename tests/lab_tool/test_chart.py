@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from dra_plugin import __version__
-from dra_plugin.cli.options import add_serve_options, add_supervisor_options
+from dra_plugin.cli.options import add_controller_options, add_serve_options, add_supervisor_options
 from hack.cluster import layout
 from tests.lab_tool.chart import HelmError, container, daemon_sets, helm, render, template, variables
 
@@ -17,7 +17,14 @@ pytestmark = pytest.mark.lab
 
 
 MONITORING = [f"metrics.{part}.enabled=true" for part in ("podMonitor", "prometheusRule", "dashboard")]
-EVERYTHING = [*MONITORING, "vfio.enabled=true", "podLabels.b=1", "podLabels.a=2", "podAnnotations.a=3"]
+EVERYTHING = [
+    *MONITORING,
+    "vfio.enabled=true",
+    "kai.enabled=true",
+    "podLabels.b=1",
+    "podLabels.a=2",
+    "podAnnotations.a=3",
+]
 
 
 def test_the_chart_passes_lint():
@@ -116,7 +123,7 @@ def test_the_output_is_the_same_every_time():
 @pytest.mark.parametrize("version", ["1.34", "1.36"])
 def test_the_objects_fit_kubernetes_own_schemas(version):
     found = render(*EVERYTHING)
-    for kind in found.keys() - {"PodMonitor", "PrometheusRule", "CustomResourceDefinition"}:
+    for kind in found.keys() - {"PodMonitor", "PrometheusRule", "CustomResourceDefinition", "GPUClass"}:
         for item in found[kind].values():
             kubernetes_validate.validate(item, version, strict=True)
 
@@ -204,3 +211,27 @@ def test_the_supervisor_runs_beside_the_plugin_and_is_never_replaced_by_an_upgra
 def test_sysfs_is_writable_below_the_read_only_host():
     mounts = {each["mountPath"]: each.get("readOnly", False) for each in container()["volumeMounts"]}
     assert (mounts["/host"], mounts["/host/sys"]) == (True, False)
+
+
+def test_every_flag_of_the_controller_is_set_and_it_can_be_left_out():
+    parser = argparse.ArgumentParser()
+    add_controller_options(parser)
+    (found,) = render()["Deployment"]["gpu-dra-controller"]["spec"]["template"]["spec"]["containers"]
+    flags = {f"GPU_DRA_{name.upper()}" for name in vars(parser.parse_args([]))}
+    assert set(variables(found)) == flags - {"GPU_DRA_KUBECONFIG"}
+    assert "component: controller" not in template("controller.enabled=false")
+    with pytest.raises(HelmError, match=r"kai\.enabled needs controller\.enabled"):
+        template("controller.enabled=false", "kai.enabled=true")
+
+
+def test_with_cert_manager_the_controller_can_write_no_secret_and_no_webhook():
+    found = render("controller.certManager=true")
+    certificate = found["Certificate"]["gpu-dra-webhook"]
+    assert ("Secret" in found, certificate["spec"]["secretName"]) == (False, "gpu-dra-webhook")
+    for kind in ("MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"):
+        annotations = found[kind]["gpu-dra-webhook"]["metadata"]["annotations"]
+        assert annotations == {
+            "cert-manager.io/inject-ca-from": f"{certificate['metadata']['namespace']}/gpu-dra-webhook"
+        }
+    assert "webhookconfigurations" not in json.dumps(found["ClusterRole"])
+    assert found["Role"]["gpu-dra-controller"]["rules"][0]["verbs"] == ["get", "watch"]

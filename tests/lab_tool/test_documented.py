@@ -9,8 +9,10 @@ from prometheus_client import REGISTRY
 from prometheus_client.metrics import MetricWrapperBase
 
 from dra_plugin import metrics
+from dra_plugin.cli.main import build_parser
+from dra_plugin.control import metrics as control_metrics
 from hack.cluster import layout
-from tests.lab_tool.chart import daemon_sets, render, variables
+from tests.lab_tool.chart import render, variables
 
 VALUES = yaml.safe_load((layout.CHART / "values.yaml").read_text())
 SCHEMA = json.loads((layout.CHART / "values.schema.json").read_text())
@@ -48,7 +50,11 @@ def test_values_and_defaults():
 def test_each_values_flag():
     table = rows("docs/values.md", "Value")
     scalars = [name for name, row in table.items() if row[1] or row[0][0] not in "[{"]
-    found = daemon_sets(*(f"{name}=/{name}!" for name in scalars), options=["--skip-schema-validation"])
+    settings = (f"{name}=/{name}!" for name in scalars if name != "controller.enabled")
+    objects = render(*settings, options=["--skip-schema-validation"])
+    found = {
+        name: item["spec"] for kind in ("DaemonSet", "Deployment") for name, item in objects[kind].items()
+    }
     reached = {
         (marker[1], "--" + variable.removeprefix("GPU_DRA_").lower().replace("_", "-"))
         for spec in found.values()
@@ -95,3 +101,20 @@ def test_metrics(monkeypatch):
             in_code[family.name + "_total" * (family.type == "counter")] = [family.type, ", ".join(labels)]
     documented = {name: row[:2] for name, row in rows("docs/monitoring.md", "Metric").items()}
     assert documented == {name: row for name, row in in_code.items() if name.startswith("gpu_dra_")}
+
+
+def test_the_controllers_flags_and_metrics():
+    parser = build_parser()
+    own = (
+        vars(parser.parse_args(["controller"])).keys()
+        - vars(parser.parse_args(["serve", "--node-name=n"])).keys()
+    )
+    documented = rows("docs/controller.md", "Flag")
+    assert documented.keys() == {f"--{name.replace('_', '-')}" for name in own}
+    defaults = (f"{flag}={row[0]}" for flag, row in documented.items())
+    assert parser.parse_args(["controller", *defaults]) == parser.parse_args(["controller"])
+    declared = (each for each in vars(control_metrics).values() if isinstance(each, MetricWrapperBase))
+    assert {name: row[:2] for name, row in rows("docs/controller.md", "Metric").items()} == {
+        each._name + "_total" * (each._type == "counter"): [each._type, ", ".join(each._labelnames)]
+        for each in declared
+    }

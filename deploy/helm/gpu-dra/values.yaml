@@ -38,6 +38,34 @@ deviceClasses:
   # Make nvidia-gpu and nvidia-gpu-mig, -mps, -ts and -any; with vfio.enabled also nvidia-gpu-vfio.
   enabled: true
 
+# GPUClasses, and the webhook that lets a container ask for one in its resources.
+controller:
+  enabled: true
+  replicas: 2
+  # The name of a GPUClass for all cards. Empty makes none.
+  gpuClass: gpu
+  # The webhook's, on the pod's address. The API server must be able to reach it.
+  port: 9443
+  # That of each certificate that the controller makes, in s, m, h or d. It renews them after two thirds.
+  certificateLifetime: 365d
+  # Let cert-manager make the certificate instead.
+  certManager: false
+  resources:
+    requests:
+      cpu: 20m
+      memory: 128Mi
+  nodeSelector: {}
+  tolerations:
+    - key: nvidia.com/gpu
+      operator: Exists
+  priorityClassName: ""
+
+kai:
+  # Take KAI's fraction annotations as requests, on pods of other schedulers than KAI's.
+  enabled: false
+  # The GPUClass that serves them.
+  gpuClass: gpu
+
 admissionPolicy:
   # Let each node's plugin write only its own node's objects.
   enabled: true
@@ -102,7 +130,7 @@ resources:
     cpu: 50m
     memory: 128Mi
 
-# The rest applies to the pods of both the plugin and the supervisor.
+# The rest applies to the pods of both the plugin and the supervisor; the first two also to the controller's.
 podLabels: {}
 podAnnotations: {}
 nodeSelector: {}

@@ -9,7 +9,7 @@ from dra_plugin.commands.explain.findings import Cause, Finding
 from dra_plugin.commands.explain.snapshot import Snapshot, last_seen
 from dra_plugin.model.allocations import Allocation
 from dra_plugin.model.claims import Json, results_of
-from dra_plugin.model.names import DRIVER
+from dra_plugin.model.names import DRIVER, GENERATED_CLAIMS
 from dra_plugin.model.refusal import Reason
 
 # While a claim is being refused, the plugin repeats its event every minute.
@@ -65,7 +65,11 @@ def _claim_of(entry: Json, pod: Json, cluster: Snapshot) -> Json | Finding:
     template = entry.get("resourceClaimTemplateName", "")
     if cluster.template(template) is None:
         message = f"there is no ResourceClaimTemplate {template}"
-        return Finding(Cause.NO_SUCH_TEMPLATE, message, "Create it in the pod's namespace.")
+        if GENERATED_CLAIMS not in pod["metadata"].get("labels", {}):
+            return Finding(Cause.NO_SUCH_TEMPLATE, message, "Create it in the pod's namespace.")
+        failure = _last_event(cluster.events(pod), "FailedGPUClaim")
+        remedy = "gpu-dra's controller makes it. If this lasts, have an operator check that it runs."
+        return Finding(Cause.NO_SUCH_TEMPLATE, message, remedy, (failure["message"],) if failure else ())
     message = f"the controller manager has not made a claim from the template {template}"
     if failure := _last_event(cluster.events(pod), "FailedResourceClaimCreation"):
         return Finding(Cause.NO_SUCH_CLAIM, message, details=(failure.get("message", ""),))

@@ -103,3 +103,22 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 - name: GPU_DRA_LOG_FORMAT
   value: {{ .Values.logFormat | quote }}
 {{- end -}}
+
+{{- define "gpu-dra.controller.name" -}}
+{{ include "gpu-dra.name" . | trunc 52 | trimSuffix "-" }}-controller
+{{- end -}}
+
+{{/* Of the Service, the Secret and both webhook configurations. */}}
+{{- define "gpu-dra.webhook.name" -}}
+{{ include "gpu-dra.name" . | trunc 55 | trimSuffix "-" }}-webhook
+{{- end -}}
+
+{{- define "gpu-dra.controller.selector" -}}
+{{ include "gpu-dra.app" . }}
+app.kubernetes.io/component: controller
+{{- end -}}
+
+{{- define "gpu-dra.controller.labels" -}}
+{{ include "gpu-dra.controller.selector" . }}
+{{ include "gpu-dra.release" . }}
+{{- end -}}

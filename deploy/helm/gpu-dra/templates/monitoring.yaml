@@ -19,6 +19,22 @@ spec:
       relabelings:
         - {action: replace, targetLabel: job, replacement: gpu-dra}
         - {action: replace, targetLabel: node, sourceLabels: [__meta_kubernetes_pod_node_name]}
+{{- if include "gpu-dra.isOn" .Values.controller.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "gpu-dra.controller.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpu-dra.labelsWith" (list (include "gpu-dra.controller.labels" .) .Values.metrics.podMonitor.labels) | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "gpu-dra.controller.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: gpu-dra-controller}
+{{- end }}
 {{- end }}
 {{- if include "gpu-dra.isOn" .Values.metrics.prometheusRule.enabled }}
 ---

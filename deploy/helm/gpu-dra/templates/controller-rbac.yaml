@@ -1,0 +1,69 @@
+{{- if include "gpu-dra.isOn" .Values.controller.enabled }}
+{{- $name := include "gpu-dra.controller.name" . }}
+{{- $webhook := include "gpu-dra.webhook.name" . }}
+{{- $labels := include "gpu-dra.controller.labels" . }}
+{{- $ownsCertificate := not (include "gpu-dra.isOn" .Values.controller.certManager) }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+rules:
+  - apiGroups: [gpu.deckhouse.io]
+    resources: [gpuclasses, physicalgpus]
+    verbs: [list, watch]
+  - apiGroups: [gpu.deckhouse.io]
+    resources: [gpuclasses/status]
+    verbs: [update]
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses]
+    verbs: [get, list, watch, create, update, delete]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaimtemplates]
+    verbs: [list, watch, create]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  {{- if $ownsCertificate }}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [{{ $webhook }}]
+    verbs: [get, watch, update]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ $webhook }}]
+    verbs: [get, watch{{ if $ownsCertificate }}, update{{ end }}]
+{{- range list "ClusterRole" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ . }}Binding
+metadata:
+  name: {{ $name }}
+  {{- if eq . "Role" }}
+  namespace: {{ $.Release.Namespace }}
+  {{- end }}
+  labels: {{- $labels | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ . }}, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
+{{- end }}

@@ -1,0 +1,136 @@
+{{- define "gpu-dra.webhook.metadata" -}}
+name: {{ include "gpu-dra.webhook.name" . }}
+labels: {{- include "gpu-dra.controller.labels" . | nindent 2 }}
+{{- if include "gpu-dra.isOn" .Values.controller.certManager }}
+annotations:
+  cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/{{ include "gpu-dra.webhook.name" . }}
+{{- end }}
+{{- end -}}
+
+{{/* Takes (list ROOT PATH). The controller, or cert-manager, adds the caBundle. */}}
+{{- define "gpu-dra.webhook.common" -}}
+admissionReviewVersions: [v1]
+sideEffects: None
+timeoutSeconds: 5
+clientConfig:
+  service: {namespace: {{ (first .).Release.Namespace | quote }}, name: {{ include "gpu-dra.webhook.name" (first .) }}, path: {{ last . }}}
+{{- end -}}
+
+{{/* Takes the path of a claim's spec. A class's name does not tell its driver, so this goes by the rest. */}}
+{{- define "gpu-dra.webhook.concernsUs" -}}
+{{ . }}.?devices.?config.orValue([]).exists(c, c.?opaque.?driver.orValue("") == "gpu.deckhouse.io") ||
+{{ . }}.?devices.?requests.orValue([]).exists(request,
+  (has(request.exactly) ? [request.exactly] : request.?firstAvailable.orValue([])).exists(r,
+    r.?selectors.orValue([]).exists(s, s.?cel.?expression.orValue("").contains("gpu.deckhouse.io")) ||
+    r.?capacity.?requests.orValue({}).exists(k, k.lowerAscii().matches("deckhouse|mem|share|percent"))))
+{{- end -}}
+
+{{- if include "gpu-dra.isOn" .Values.controller.enabled }}
+{{- $name := include "gpu-dra.webhook.name" . }}
+{{- $labels := include "gpu-dra.controller.labels" . }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  selector: {{- include "gpu-dra.controller.selector" . | nindent 4 }}
+  ports:
+    - {name: webhook, port: 443, targetPort: webhook}
+---
+{{- if include "gpu-dra.isOn" .Values.controller.certManager }}
+apiVersion: cert-manager.io/v1
+kind: Issuer
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  selfSigned: {}
+---
+apiVersion: cert-manager.io/v1
+kind: Certificate
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  secretName: {{ $name }}
+  commonName: gpu-dra
+  dnsNames: [{{ $name }}.{{ .Release.Namespace }}.svc]
+  issuerRef: {name: {{ $name }}}
+{{- else }}
+# Empty: the controller fills it. So the chart renders the same every time, and holds no key.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
+{{- end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata: {{- include "gpu-dra.webhook.metadata" . | nindent 2 }}
+webhooks:
+  - name: podgpuresourceclaim.gpu.deckhouse.io
+    {{- include "gpu-dra.webhook.common" (list . "/pods") | nindent 4 }}
+    # Unchanged, such a pod would wait for ever or start without its GPU. No other pod is sent here.
+    failurePolicy: Fail
+    reinvocationPolicy: IfNeeded
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    matchConditions:
+      - name: asks-for-a-gpu
+        expression: |-
+          [object.spec.?containers.orValue([]), object.spec.?initContainers.orValue([])].exists(list,
+            list != null && list.exists(c,
+              [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(amounts,
+                amounts.exists(k, k.trim().lowerAscii().startsWith("gpu.deckhouse.io/")))))
+          {{- if include "gpu-dra.isOn" .Values.kai.enabled }} ||
+          object.spec.?schedulerName.orValue("") != "kai-scheduler" &&
+          object.metadata.?annotations.orValue({}).exists(k, k.lowerAscii().matches(
+            "^(gpu-fraction.*|gpu-memory([.].*)?|(nvidia[.]com|kai[.]scheduler)/container[.].*)$"))
+          {{- end }}
+  - name: steering.gpu.deckhouse.io
+    {{- include "gpu-dra.webhook.common" (list . "/claims") | nindent 4 }}
+    # The nodes enforce the rules; this only spares a pod their refusal.
+    failurePolicy: Ignore
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims], operations: [CREATE]}
+    matchConditions:
+      - name: generated-for-a-pod
+        expression: '"resource.kubernetes.io/pod-claim-name" in object.metadata.?annotations.orValue({})'
+      - name: concerns-gpus
+        expression: |- {{- include "gpu-dra.webhook.concernsUs" "object.spec" | nindent 10 }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata: {{- include "gpu-dra.webhook.metadata" . | nindent 2 }}
+# All are ignored while the controller is down: nodes check configuration again, and a GPUClass has a status.
+webhooks:
+  {{- range $resource, $spec := dict "resourceclaims" "object.spec" "resourceclaimtemplates" "object.spec.spec" }}
+  - name: {{ $resource }}.gpu.deckhouse.io
+    {{- include "gpu-dra.webhook.common" (list $ "/validate") | nindent 4 }}
+    failurePolicy: Ignore
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [{{ $resource }}], operations: [CREATE]}
+    matchConditions:
+      - name: concerns-gpus
+        expression: |- {{- include "gpu-dra.webhook.concernsUs" $spec | nindent 10 }}
+  {{- end }}
+  - name: deviceclasses.gpu.deckhouse.io
+    {{- include "gpu-dra.webhook.common" (list . "/validate") | nindent 4 }}
+    failurePolicy: Ignore
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [deviceclasses], operations: [CREATE, UPDATE]}
+    matchConditions:
+      - name: configures-gpus
+        expression: object.spec.?config.orValue([]).exists(c, c.?opaque.?driver.orValue("") == "gpu.deckhouse.io")
+  - name: gpuclasses.gpu.deckhouse.io
+    {{- include "gpu-dra.webhook.common" (list . "/validate") | nindent 4 }}
+    failurePolicy: Ignore
+    rules:
+      - {apiGroups: [gpu.deckhouse.io], apiVersions: [v1alpha1], resources: [gpuclasses], operations: [CREATE, UPDATE]}
+{{- end }}

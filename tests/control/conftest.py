@@ -1,0 +1,67 @@
+import base64
+import copy
+import json
+
+import pytest
+
+from dra_plugin.control.fractions import Kai
+from dra_plugin.control.known_classes import KnownClass
+from dra_plugin.control.reviews import Reviewer
+from tests.support.claims import parameters
+
+MPS = parameters("GpuConfig", sharing={"strategy": "MPS"})
+
+
+class Classes:
+    def __init__(self):
+        self.known = {name: KnownClass(1, True) for name in ("gpu", "h100", "h100-1g10gb")}
+        self.known |= {f"{n}-percent": KnownClass(100, True) for n in ("gpu-mps", "gpu-ts", "h100-mps")}
+        self.known |= {"plain": KnownClass(None, True), "nic": KnownClass(None, False)}
+        self.known["with-mps"] = KnownClass(None, True, (MPS,))
+
+    def find(self, name):
+        return self.known.get(name)
+
+    def by_name(self):
+        return [name for name, known in self.known.items() if known.units]
+
+
+class Denied(Exception):
+    pass
+
+
+def patched(item, patch):
+    item = copy.deepcopy(item)
+    for step in patch:
+        *way, last = (part.replace("~1", "/").replace("~0", "~") for part in step["path"].split("/")[1:])
+        parent = item
+        for part in way:
+            parent = parent[int(part) if isinstance(parent, list) else part]
+        if step["op"] == "remove":
+            del parent[last]
+        else:
+            parent[int(last) if isinstance(parent, list) else last] = step["value"]
+    return item
+
+
+class Admission:
+    Denied = Denied
+
+    def __init__(self):
+        self.classes = Classes()
+        self.kai = Kai("gpu")
+
+    def __call__(self, review, item, namespace="team", old=None):
+        """The object as it would be stored."""
+        request = {"uid": "1", "kind": {"kind": item["kind"]}, "namespace": namespace, "object": item}
+        self.response = Reviewer(self.classes, self.kai).answer(review, request | {"oldObject": old})[
+            "response"
+        ]
+        if not self.response["allowed"]:
+            raise Denied(self.response["status"]["message"])
+        return patched(item, json.loads(base64.b64decode(self.response.get("patch", "W10="))))
+
+
+@pytest.fixture
+def admit():
+    return Admission()

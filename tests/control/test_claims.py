@@ -1,0 +1,88 @@
+"""Validation and steering of claims, templates and classes."""
+
+import re
+
+import pytest
+
+from dra_plugin.control import cel
+from tests.support.manifests import claim, opaque, request
+
+STEERING = cel.not_held_by_others("team")
+SLICED = {"strategy": "TimeSlicing"}
+
+
+def of(name, **capacity):
+    return request(None, deviceClassName=name, capacity={"requests": capacity})
+
+
+def template(item):
+    return {"kind": "ResourceClaimTemplate", "spec": {"spec": item["spec"]}}
+
+
+@pytest.mark.parametrize(
+    ("capacity", "message"),
+    [
+        ({"memory": "1Gi"}, 'no GPU has the capacity "memory"; write gpu.deckhouse.io/memory'),
+        ({"gpu.deckhouse.io/sharePercent": "5"}, "write sharePercent"),
+        ({"sharepercent": "5"}, "write sharePercent"),
+        ({"sharePercent": "101"}, 'sharePercent: "101" is not a whole number from 1 to 100'),
+        ({"sharePercent": "250m"}, "is not a whole number"),
+        ({"gpu.deckhouse.io/memory": "4096"}, "is not a quantity of at least 1Mi"),
+    ],
+)
+def test_a_capacity_that_would_wait_for_ever_is_refused(admit, capacity, message):
+    wrong = claim("a", of("gpu"), [of("nic"), of("plain", **capacity)])
+    path = "devices.requests[1].firstAvailable[1].capacity.requests"
+    for item, prefix in ((wrong, "spec."), (template(wrong), "spec.spec.")):
+        with pytest.raises(admit.Denied, match=f"^{re.escape(prefix + path)}.*{re.escape(message)}"):
+            admit("validate", item)
+
+
+def test_right_capacities_and_other_drivers_pass(admit):
+    foreign = {"opaque": {"driver": "nic.example.com", "parameters": {"x": 1}}}
+    right = of("gpu", sharePercent="25", **{"gpu.deckhouse.io/memory": "1G"})
+    item = claim("a", right, of("nic", memory="1Gi"), of("not-made-yet", memory="1Gi"), config=[foreign])
+    assert admit("validate", item) == item
+
+
+def test_configuration_is_checked_by_the_nodes_parser_unless_it_is_stored_already(admit):
+    wrong = [opaque("MigDeviceConfig", sharing=SLICED)]
+    device_class = {"kind": "DeviceClass", "spec": {"config": wrong}}
+    for item in (claim("a", of("gpu"), config=wrong), device_class):
+        with pytest.raises(
+            admit.Denied, match=r"config\[0\].opaque: .*MIG device sharing supports only MPS strategy"
+        ):
+            admit("validate", item)
+    assert admit("validate", device_class, old=device_class) == device_class
+
+
+def selectors(admit, *requests, config=()):
+    stored = admit("claims", claim("a", *requests, config=config))
+    assert admit("claims", stored) == stored
+    found = stored["spec"]["devices"]["requests"]
+    return [
+        option["selectors"] for each in found for option in each.get("firstAvailable") or [each["exactly"]]
+    ]
+
+
+def test_only_our_requests_are_steered_and_no_observer(admit):
+    observer = request(None, deviceClassName="gpu", adminAccess=True)
+    assert selectors(admit, of("gpu"), [of("nic"), of("plain")], observer) == [[STEERING], [], [STEERING], []]
+
+
+def test_the_last_configuration_implies_its_strategy(admit):
+    by_mps, by_ts = (cel.shared_only_by(strategy, "physical") for strategy in ("mps", "ts"))
+    for_second = opaque("GpuConfig", sharing=SLICED) | {"requests": ["r1"]}
+    for_third = opaque("GpuConfig") | {"requests": ["r2/s0"]}
+    assert selectors(
+        admit, of("with-mps"), of("with-mps"), [of("with-mps")], config=[for_second, for_third]
+    ) == [
+        [STEERING, by_mps],
+        [STEERING, by_ts],
+        [STEERING],
+    ]
+
+
+def test_a_request_with_no_room_for_a_selector_is_left_valid(admit):
+    full = of("gpu") | {"selectors": [cel.selector("true")] * 32}
+    assert selectors(admit, full) == [full["selectors"]]
