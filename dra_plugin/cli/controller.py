@@ -12,6 +12,7 @@ from dra_plugin.control.certificate_keeper import CertificateKeeper, Identity
 from dra_plugin.control.class_keeper import ClassKeeper
 from dra_plugin.control.fractions import Kai
 from dra_plugin.control.known_classes import KnownClasses
+from dra_plugin.control.lease import Lease
 from dra_plugin.control.reviews import Reviewer
 from dra_plugin.control.server import WebhookServer
 from dra_plugin.control.template_keeper import TemplateKeeper
@@ -30,20 +31,22 @@ def control(options: argparse.Namespace) -> int:
     told_to_stop = stop_on_signals()
     log.info("gpu-dra %s is starting as the controller", __version__)
     try:
-        server = _start(options, Api(options.kubeconfig or os.environ.get("KUBECONFIG")))
+        server, lease = _start(options, Api(options.kubeconfig or os.environ.get("KUBECONFIG")))
     except (ApiError, OSError) as error:
         log.error("Cannot serve: %s", error)
         return 1
     told_to_stop.wait()
     log.info("Stopping")
+    lease.give_up()
     time.sleep(_LINGER_S)
     server.stop()
     return 0
 
 
-def _start(options: argparse.Namespace, api: Api) -> WebhookServer:
+def _start(options: argparse.Namespace, api: Api) -> tuple[WebhookServer, Lease]:
     loops, kai = Loops(), Kai(options.kai_gpu_class, options.allow_burst) if options.kai else None
-    class_keeper = ClassKeeper(api)
+    class_keeper = ClassKeeper(api, lambda: lease.is_held)
+    lease: Lease = Lease(api, options.namespace, options.webhook_name, class_keeper.rounds.wake)
     classes = KnownClasses(api, class_keeper.rounds.wake)
     server = WebhookServer(Reviewer(classes, kai))
     identity = Identity(
@@ -62,8 +65,8 @@ def _start(options: argparse.Namespace, api: Api) -> WebhookServer:
         return (True, "ok") if classes.is_synced.is_set() else (False, "the DeviceClasses are not read yet")
 
     server.start(options.webhook_address)
-    for part in (certificates, classes, class_keeper, TemplateKeeper(api, classes, kai)):
+    for part in (certificates, classes, lease, class_keeper, TemplateKeeper(api, classes, kai)):
         part.start(loops)
     metrics.REGISTRY.register(WATCH_ERRORS)
     serve_http(options.http_address, {"/healthz": alive, "/readyz": ready}, metrics.REGISTRY)
-    return server
+    return server, lease

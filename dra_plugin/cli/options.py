@@ -66,7 +66,7 @@ def add_controller_options(parser: argparse.ArgumentParser) -> None:
     option = functools.partial(add_option, parser)
     switch = functools.partial(add_option, parser, nargs="?", const="true")
     option("kubeconfig", str, None, "a kubeconfig file; else $KUBECONFIG; else the pod's service account")
-    option("namespace", _object_name, "gpu-dra", "that of the webhook's Service and Secret")
+    option("namespace", _object_name, "gpu-dra", "that of the webhook's Service, Secret and Lease")
     option("webhook-name", _object_name, "gpu-dra-webhook", "the name of those, and of its configurations")
     option("webhook-address", _address, ":9443", "where the webhook is served, over TLS")
     option("http-address", _address, ":8080", "where /metrics, /healthz and /readyz are served")

@@ -23,9 +23,8 @@ def class_named(resource: str) -> str | None:
 
 def has_asks(container: Json) -> bool:
     resources = container.get("resources") or {}
-    return any(
-        class_named(key) is not None for part in ("limits", "requests") for key in resources.get(part) or {}
-    )
+    amounts = (pair for part in ("limits", "requests") for pair in (resources.get(part) or {}).items())
+    return any(class_named(key) is not None and str(amount).strip() != "0" for key, amount in amounts)
 
 
 def take_asks(container: Json, path: str, classes: Classes) -> list[Ask]:

@@ -7,7 +7,7 @@ from dra_plugin.model.names import DRIVER
 
 GPU = f'device.attributes["{DRIVER}"]'
 IS_OURS = f'device.driver == "{DRIVER}"'
-_IS_NOT_OURS = f'device.driver != "{DRIVER}"'
+IS_NOT_OURS = f'device.driver != "{DRIVER}"'
 
 
 def literal(value: str | list[str]) -> str:
@@ -20,12 +20,12 @@ def selector(expression: str) -> Json:
 
 
 def not_held_by_others(namespace: str) -> Json:
-    return selector(f"{_IS_NOT_OURS} || !has({GPU}.heldBy) || {GPU}.heldBy == {literal(namespace)}")
+    return selector(f"{IS_NOT_OURS} || !has({GPU}.heldBy) || {GPU}.heldBy == {literal(namespace)}")
 
 
 def shared_only_by(strategy: str, device_type: str) -> Json:
     """Exclusive offers stay: sharing configured on one applies within its claim."""
     return selector(
-        f"{_IS_NOT_OURS} || {GPU}.deviceType != {literal(device_type)} || "
+        f"{IS_NOT_OURS} || {GPU}.deviceType != {literal(device_type)} || "
         f"!has({GPU}.sharingStrategy) || {GPU}.sharingStrategy == {literal(strategy)}"
     )

@@ -1,10 +1,11 @@
 """Checks claims, templates and classes, and steers the claims that are generated for pods."""
 
+import re
 from collections.abc import Iterator
 
 from dra_plugin.control import cel
 from dra_plugin.control.denial import Denial
-from dra_plugin.control.known_classes import Classes, is_our_entry, names_driver, our_entries
+from dra_plugin.control.known_classes import Classes, KnownClass, is_our_entry, names_driver, our_entries
 from dra_plugin.model.claims import Json
 from dra_plugin.model.config import MigDeviceConfig, VfioDeviceConfig, parse_config
 from dra_plugin.model.names import DRIVER, MEMORY, SHARE_PERCENT, Strategy
@@ -12,6 +13,7 @@ from dra_plugin.model.quantity import parse_bytes
 from dra_plugin.model.refusal import Refusal, quoted
 
 _MAX_SELECTORS = 32
+_SMALL_UNITS = {"m": "e-3", "u": "e-6", "n": "e-9"}
 
 
 def check_config(holder: Json, path: str) -> None:
@@ -27,10 +29,13 @@ def check_config(holder: Json, path: str) -> None:
 def check_claim(spec: Json, path: str, classes: Classes) -> None:
     devices = spec.get("devices") or {}
     check_config(devices, f"{path}.devices")
-    for field, _, request in _requests(devices):
+    for field, names, request in _requests(devices):
         amounts = (request.get("capacity") or {}).get("requests") or {}
         if amounts and (_is_ours(request, classes) or any(name.startswith(f"{DRIVER}/") for name in amounts)):
             _check_capacity(amounts, f"{path}.devices.{field}.capacity.requests")
+        known = classes.find(request.get("deviceClassName", ""))
+        if known and known.is_generated:
+            _check_against_class(request, known, _own_parameters(devices, names), f"{path}.devices.{field}")
 
 
 def steer_claim(claim: Json, namespace: str, classes: Classes) -> None:
@@ -40,13 +45,14 @@ def steer_claim(claim: Json, namespace: str, classes: Classes) -> None:
         if request.get("adminAccess"):
             continue
         known = classes.find(request.get("deviceClassName", ""))
-        own = [e for e in our_entries(devices) if not e.get("requests") or set(names) & set(e["requests"])]
-        parameters = [*(known.parameters if known else ()), *(e["opaque"].get("parameters") for e in own)]
+        own = _own_parameters(devices, names)
+        implied = _strategies([*(known.parameters if known else ()), *own])
         amounts = (request.get("capacity") or {}).get("requests") or {}
         if not (own or (known and known.is_ours) or names_driver(request) or MEMORY in amounts):
             continue
         selectors = request.get("selectors") or []
-        for selector in (cel.not_held_by_others(namespace), *_implied(parameters)):
+        by_strategy = (cel.shared_only_by(strategy, kind) for kind, strategy in implied.items())
+        for selector in (cel.not_held_by_others(namespace), *by_strategy):
             if selector not in selectors and len(selectors) < _MAX_SELECTORS:
                 selectors = request["selectors"] = [*selectors, selector]
 
@@ -65,6 +71,26 @@ def _requests(devices: Json) -> Iterator[tuple[str, tuple[str, ...], Json]]:
             )
 
 
+def _own_parameters(devices: Json, names: tuple[str, ...]) -> list[object]:
+    entries = (e for e in our_entries(devices) if not e.get("requests") or set(names) & set(e["requests"]))
+    return [entry["opaque"].get("parameters") for entry in entries]
+
+
+def _check_against_class(request: Json, known: KnownClass, parameters: list[object], path: str) -> None:
+    """What no device of a generated class could give."""
+    name = request["deviceClassName"]
+    if known.units == 1 and SHARE_PERCENT in ((request.get("capacity") or {}).get("requests") or {}):
+        raise Denial(
+            f"{path}.capacity.requests.{SHARE_PERCENT}: the devices of {name} are exclusive; "
+            f"use {name}-mps-percent or {name}-ts-percent"
+        )
+    is_partition = bool(re.search(r"-[0-9]+g[0-9]+gb(-[a-z]+)?(-mps-percent)?$", name))
+    strategies = _strategies(parameters)
+    strategy = strategies.get("partition" if is_partition else "physical")
+    if known.units == 100 and strategy and not name.endswith(f"-{strategy}-percent"):
+        raise Denial(f"{path}: its configuration asks for {strategy}, which {name} is not shared by")
+
+
 def _is_ours(request: Json, classes: Classes) -> bool:
     known = classes.find(request.get("deviceClassName", ""))
     return names_driver(request) or bool(known and known.is_ours)
@@ -76,24 +102,23 @@ def _check_capacity(amounts: Json, path: str) -> None:
         if name not in (SHARE_PERCENT, MEMORY):
             meant = MEMORY if "mem" in name.lower() else SHARE_PERCENT
             raise Denial(f"{path}: no GPU has the capacity {quoted(name)}; write {meant}, exactly so")
-        size = parse_bytes(str(amount))
+        # The API server writes what is no whole number of bytes, such as 1.2Gi, in thousandths or less.
+        size = parse_bytes(re.sub("(?<=[0-9])[mun]$", lambda unit: _SMALL_UNITS[unit[0]], str(amount)))
         if name == SHARE_PERCENT and not (str(amount).isdigit() and size and size <= 100):
             raise Denial(f"{path}.{name}: {quoted(amount)} is not a whole number from 1 to 100")
         if name == MEMORY and size != 0 and (size is None or size < 2**20):
             raise Denial(f"{path}[{name}]: {quoted(amount)} is not a quantity of at least 1Mi, such as 8Gi")
 
 
-def _implied(parameters: list[object]) -> list[Json]:
+def _strategies(parameters: list[object]) -> dict[str, Strategy]:
     """The last configuration for each type of device wins whole, as on the node."""
     strategies: dict[str, Strategy | None] = {}
     for each in parameters:
         try:
             config = parse_config(each)
         except Refusal:
-            return []  # validation refuses it next
+            return {}  # validation refuses it next
         sharing = None if isinstance(config, VfioDeviceConfig) else config.sharing
         device_type = "partition" if isinstance(config, MigDeviceConfig) else "physical"
         strategies[device_type] = sharing.chosen if sharing else None
-    return [
-        cel.shared_only_by(strategy, device_type) for device_type, strategy in strategies.items() if strategy
-    ]
+    return {device_type: strategy for device_type, strategy in strategies.items() if strategy}

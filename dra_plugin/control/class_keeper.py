@@ -1,14 +1,10 @@
-"""Keeps the DeviceClasses of each GPUClass in line with the cluster's cards.
-
-Replicas need no leader. Each round lists the classes afresh, and every write names the version that it
-has read, so a replica that is behind fails and looks again.
-"""
+"""Keeps the DeviceClasses of each GPUClass in line with the cluster's cards."""
 
 import contextlib
 import logging
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from http import HTTPStatus
 
 from dra_plugin.control.denial import Denial
@@ -30,14 +26,15 @@ GPU_CLASSES = f"/apis/{API_VERSION}/gpuclasses"
 
 
 class ClassKeeper:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, is_leader: Callable[[], bool]) -> None:
+        self._is_leader = is_leader
         self.rounds = Rounds("classes", self._round, settle_s=0.2)
         self._api = api
         self._lock = threading.Lock()
         self._models: dict[str, Model] | None = None  # by PhysicalGPU
 
     def start(self, loops: Loops) -> None:
-        """The caller wakes `rounds` when a DeviceClass changes."""
+        """The caller wakes `rounds` when a DeviceClass changes, and when it becomes the leader."""
         api, wake, stopping = self._api, self.rounds.wake, loops.stopping
         self.rounds.start(loops)
         loops.start(
@@ -63,7 +60,7 @@ class ClassKeeper:
 
     def _round(self) -> None:
         with self._lock:
-            if self._models is None:
+            if self._models is None or not self._is_leader():
                 return
             models = Counter(self._models.values())
         # In this order, a class whose owner is not listed has none.

@@ -59,8 +59,8 @@ def has_fractions(pod: Json) -> bool:
     )
 
 
-def read_fraction(pod: Json, kai: Kai) -> tuple[str, Ask]:
-    """The name of the container, and its ask."""
+def read_fraction(pod: Json, kai: Kai) -> tuple[str | None, Ask]:
+    """The container, if an annotation names one, and the ask."""
     container, given = _collect(pod)
     for each in (*pod["spec"].get("initContainers", []), *pod["spec"]["containers"]):
         resources = each.get("resources") or {}
@@ -95,7 +95,7 @@ def read_fraction(pod: Json, kai: Kai) -> tuple[str, Ask]:
     return container, ask
 
 
-def _collect(pod: Json) -> tuple[str, dict[str, list[_Given]]]:
+def _collect(pod: Json) -> tuple[str | None, dict[str, list[_Given]]]:
     """The container that the annotations are about, and them by meaning, which can have two forms."""
     names = [c.get("name") for c in (*pod["spec"]["containers"], *pod["spec"].get("initContainers", []))]
     given: dict[str, list[_Given]] = {}
@@ -121,7 +121,7 @@ def _collect(pod: Json) -> tuple[str, dict[str, list[_Given]]]:
             )
         container = named or container
         given.setdefault(known[key], []).append(one)
-    return container or names[0], given
+    return container, given
 
 
 def _portions(given: dict[str, list[_Given]]) -> tuple[int, str | None]:

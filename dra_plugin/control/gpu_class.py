@@ -19,6 +19,7 @@ from dra_plugin.model.refusal import quoted
 MANAGED_BY = (f"{DRIVER}/managed-by", "gpu-controller")
 UNITS_LABEL = f"{DRIVER}/capacity-units"
 
+_PROFILE = re.compile(r"[0-9]{1,2}g\.[0-9]{1,3}gb(\+me|-me|\+me\.all|\+gfx)?")
 _STRATEGIES = {"mps": Strategy.MPS, "ts": Strategy.TIME_SLICING, "timeslicing": Strategy.TIME_SLICING}
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ class Model:
             memory_mib=can.get("memoryMiB", 0),
             compute_capability=_capability(can.get("computeCapability")) or (0, 0),
             # Nodes write these, and a name becomes part of a DeviceClass's.
-            profiles=frozenset(p["name"] for p in profiles if _is_profile(p.get("name", ""))),
+            profiles=frozenset(p["name"] for p in profiles if _PROFILE.fullmatch(p.get("name", ""))),
             strategies=frozenset(s for s in Strategy if labels.get(f"{DRIVER}/sharing.{s}") == "true"),
             shares_partitions=can.get("mpsSupported", False),
         )
@@ -136,7 +137,8 @@ def device_classes(name: str, spec: Spec, models: Iterable[Model]) -> dict[str, 
 
 
 def _pattern(text: str) -> Any:
-    if text.startswith("*"):  # no regular expression starts so; it is meant as a wildcard
+    # As a regular expression, A100* would match an A10.
+    if "*" in text and re.fullmatch(r"[\w *-]+", text):
         text = ".*".join(map(re2.escape, text.split("*")))
     options = re2.Options()
     options.case_sensitive, options.log_errors = False, False
@@ -156,12 +158,8 @@ def _capability(text: object) -> tuple[int, int] | None:
     return (int(found[1]), int(found[2] or 0)) if found else None
 
 
-def _is_profile(text: str) -> bool:
-    return bool(re.fullmatch(r"[0-9]{1,2}g\.?[0-9]{1,3}gb([+-][a-z.]{1,6})?", text))
-
-
 def _slug(text: str) -> str | None:
-    if not _is_profile(text):
+    if not re.fullmatch(r"[0-9]{1,2}g\.?[0-9]{1,3}gb([+-][a-z.]{1,6})?", text):
         return None
     # Without the dot it is spelt as in a class's name already, where -me stands for +me.
     return profile_slug(text) if "g." in text or "+" in text else text

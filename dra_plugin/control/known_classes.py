@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Protocol
 
-from dra_plugin.control.gpu_class import UNITS_LABEL
+from dra_plugin.control.cel import IS_NOT_OURS
+from dra_plugin.control.gpu_class import MANAGED_BY, UNITS_LABEL
 from dra_plugin.kube.api import RESOURCES, Api, ApiError
 from dra_plugin.kube.watch import follow_objects
 from dra_plugin.model.claims import Json
@@ -24,13 +25,15 @@ class KnownClass:
     units: int | None  # None if it cannot be asked for by name
     is_ours: bool  # its selectors or configuration name the driver
     parameters: tuple[object, ...] = ()
+    is_generated: bool = False  # so its name and units say what it matches
 
     @classmethod
     def of(cls, item: Json) -> "KnownClass":
         spec = item.get("spec") or {}
         parameters = tuple(entry["opaque"].get("parameters") for entry in our_entries(spec))
-        units = {"1": 1, "100": 100}.get(item["metadata"].get("labels", {}).get(UNITS_LABEL, ""))
-        return cls(units, bool(parameters) or names_driver(spec), parameters)
+        labels = item["metadata"].get("labels", {})
+        units = {"1": 1, "100": 100}.get(labels.get(UNITS_LABEL, ""))
+        return cls(units, bool(parameters) or names_driver(spec), parameters, MANAGED_BY in labels.items())
 
 
 class Classes(Protocol):
@@ -50,7 +53,9 @@ def our_entries(holder: Json) -> list[Json]:
 
 
 def names_driver(holder: Json) -> bool:
-    return any(DRIVER in (s.get("cel") or {}).get("expression", "") for s in holder.get("selectors") or [])
+    """A selector that lets other drivers' devices through, as those of steering do, does not count."""
+    expressions = ((s.get("cel") or {}).get("expression", "") for s in holder.get("selectors") or [])
+    return any(DRIVER in text and not text.startswith(IS_NOT_OURS) for text in expressions)
 
 
 class KnownClasses:

@@ -25,20 +25,24 @@ def rewrite_pod(pod: Json, namespace: str, classes: Classes, kai: Kai | None) ->
         return []  # the API server says what is wrong with that
     by_name = any(has_asks(container) for _, container in _containers(spec))
     kai = kai if kai and has_fractions(pod) else None
-    if not (by_name or kai):
-        return []
     if is_system_namespace(namespace):
+        if not (by_name or kai):
+            return []
         outcome = "will not start" if by_name else "gets no GPU"
         return [
             f"GPUs cannot be asked for by name or fraction in {namespace}, so this pod {outcome}; use a claim"
         ]
-    if spec.get("nodeName"):
+    if spec.get("nodeName") and (by_name or kai):
         raise Denial("spec.nodeName: only the scheduler can allocate a GPU; use a nodeSelector instead")
 
     claims = _Claims(pod)
     if kai:
         name, ask = read_fraction(pod, kai)
-        path, container = next(pair for pair in _containers(spec) if pair[1].get("name") == name)
+        # By default the first, unless another webhook has put a proxy before it since the last review.
+        path, container = max(
+            _containers(spec),
+            key=lambda pair: pair[1].get("name") == name if name else _has_fraction(pair[1]),
+        )
         if has_asks(container):
             raise Denial(f"{path}.resources: a container cannot have a fraction and a GPU by name")
         units_of(ask.device_class, "the fraction annotations, for the operator's kai.gpuClass", classes)
@@ -56,6 +60,12 @@ def _containers(spec: Json) -> Iterator[tuple[str, Json]]:
     for kind in ("containers", "initContainers"):
         for index, container in enumerate(spec.get(kind) or []):
             yield f"spec.{kind}[{index}]", container
+
+
+def _has_fraction(container: Json) -> bool:
+    return any(
+        c.get("name") == _FRACTION_CLAIM for c in (container.get("resources") or {}).get("claims") or []
+    )
 
 
 class _Claims:

@@ -1,7 +1,6 @@
 """Answers AdmissionReviews. It has no side effects, so a dry run is reviewed like any other."""
 
 import base64
-import copy
 import json
 import logging
 import time
@@ -52,7 +51,7 @@ class Reviewer:
             if before.get("spec") != (request.get("oldObject") or {"spec": object()}).get("spec"):
                 self._validate(request["kind"]["kind"], before.get("spec") or {})
             return {}
-        after, warnings = copy.deepcopy(before), []
+        after, warnings = json.loads(json.dumps(before)), []
         if review == "pods":
             warnings = rewrite_pod(after, namespace, self._classes, self._kai)
         else:

@@ -73,6 +73,8 @@ class WebhookServer:
             )
         try:
             return web.json_response(self._reviewer.answer(review, request))
+        except RecursionError:
+            return web.Response(status=HTTPStatus.BAD_REQUEST, text="the object is nested too deep")
         except ApiError as error:
             log.warning("A review failed: %s", error)
             return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=f"cannot read classes: {error}")

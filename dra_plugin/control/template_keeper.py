@@ -1,7 +1,7 @@
 """Makes the claim templates that stored pods name.
 
-A template belongs to the pod that needed it first, and Kubernetes deletes it with that pod. It is needed
-only until a pod's claim has been generated, and is made again if another pod still waits for it.
+A template belongs to the pod that needed it first, and Kubernetes deletes it with that pod. It is made
+again for as long as another pod that names it is not scheduled.
 """
 
 import logging
@@ -103,9 +103,8 @@ class TemplateKeeper:
             "kind": "Pod",
             **{k: metadata[k] for k in ("namespace", "name", "uid")},
         }
-        generated = {status["name"] for status in pod.get("status", {}).get("resourceClaimStatuses") or []}
         try:
-            needs = [_Need(subject, ask) for name, ask in read_asks(pod).items() if name not in generated]
+            needs = [_Need(subject, ask) for ask in read_asks(pod).values()]
         except Denial as denial:
             self._events.add(subject, "FailedGPUClaim", str(denial))
             return {}

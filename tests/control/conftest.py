@@ -14,8 +14,10 @@ MPS = parameters("GpuConfig", sharing={"strategy": "MPS"})
 
 class Classes:
     def __init__(self):
-        self.known = {name: KnownClass(1, True) for name in ("gpu", "h100", "h100-1g10gb")}
-        self.known |= {f"{n}-percent": KnownClass(100, True) for n in ("gpu-mps", "gpu-ts", "h100-mps")}
+        self.known = {name: KnownClass(1, True, (), True) for name in ("gpu", "h100", "h100-1g10gb")}
+        self.known |= {
+            f"{n}-percent": KnownClass(100, True, (), True) for n in ("gpu-mps", "gpu-ts", "h100-mps")
+        }
         self.known |= {"plain": KnownClass(None, True), "nic": KnownClass(None, False)}
         self.known["with-mps"] = KnownClass(None, True, (MPS,))
 

@@ -1,5 +1,6 @@
 """Validation and steering of claims, templates and classes."""
 
+import json
 import re
 
 import pytest
@@ -40,7 +41,7 @@ def test_a_capacity_that_would_wait_for_ever_is_refused(admit, capacity, message
 
 def test_right_capacities_and_other_drivers_pass(admit):
     foreign = {"opaque": {"driver": "nic.example.com", "parameters": {"x": 1}}}
-    right = of("gpu", sharePercent="25", **{"gpu.deckhouse.io/memory": "1G"})
+    right = of("gpu-ts-percent", sharePercent="25", **{"gpu.deckhouse.io/memory": "1288490188800m"})
     item = claim("a", right, of("nic", memory="1Gi"), of("not-made-yet", memory="1Gi"), config=[foreign])
     assert admit("validate", item) == item
 
@@ -54,6 +55,22 @@ def test_configuration_is_checked_by_the_nodes_parser_unless_it_is_stored_alread
         ):
             admit("validate", item)
     assert admit("validate", device_class, old=device_class) == device_class
+
+
+def test_what_a_generated_class_cannot_give_is_refused(admit):
+    with pytest.raises(admit.Denied, match="exclusive; use gpu-mps-percent"):
+        admit("validate", claim("a", of("gpu", sharePercent="25")))
+    with pytest.raises(admit.Denied, match="asks for ts, which gpu-mps-percent is not shared by"):
+        admit("validate", claim("a", of("gpu-mps-percent"), config=[opaque("GpuConfig", sharing=SLICED)]))
+
+
+def test_a_steered_claim_with_another_drivers_request_and_deep_parameters_is_still_valid(admit):
+    deep = {"opaque": {"driver": "nic", "parameters": json.loads('{"a":' * 300 + "1" + "}" * 300)}}
+    item = claim(
+        "a", of("gpu"), of("nic", bandwidth="1G"), config=[opaque("GpuConfig", sharing=SLICED), deep]
+    )
+    steered = admit("claims", item)
+    assert admit("validate", steered) == steered != item
 
 
 def selectors(admit, *requests, config=()):

@@ -30,6 +30,7 @@ def models(cards):
         ({"vendor": " NVIDIA", "productName": ""}, "H100 A100 T4"),
         ({"vendor": "amd"}, ""),
         *(({"productName": text}, "H100") for text in ("H100", " h100 ", "^.*h100.*$", "*H100*NVL")),
+        ({"productName": "T40*"}, ""),
         ({"productName": "[AH]100"}, "H100 A100"),
         *(({"minMemory": size}, "H100 A100") for size in ("16Gi", "16384Mi", " 17G", 2**34)),
         *(({"minComputeCapability": least}, "H100 A100") for least in (8, 8.0, "8.0", "8.0.0", "7.10")),

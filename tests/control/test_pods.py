@@ -195,6 +195,14 @@ def test_a_fraction_goes_to_the_container_that_is_named(admit):
 HALF = {"gpu-fraction": "0.5"}
 
 
+def test_a_proxy_that_is_put_first_later_does_not_get_the_fraction_and_a_zero_is_no_obstacle(admit):
+    stored = admit("pods", pod(container("app", gpu=0), annotations=HALF))
+    stored["spec"]["containers"].insert(0, container("proxy"))
+    assert list(given(admit("pods", stored))) == ["app"]
+    pinned = pod(container("app", gpu=0), nodeName="n")
+    assert "resourceClaims" not in admit("pods", pinned)["spec"]
+
+
 @pytest.mark.parametrize(
     ("others", "key", "value", "message"),
     [

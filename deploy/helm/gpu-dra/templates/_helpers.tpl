@@ -108,7 +108,7 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{ include "gpu-dra.name" . | trunc 52 | trimSuffix "-" }}-controller
 {{- end -}}
 
-{{/* Of the Service, the Secret and both webhook configurations. */}}
+{{/* Of the Service, the Secret, the Lease and both webhook configurations. */}}
 {{- define "gpu-dra.webhook.name" -}}
 {{ include "gpu-dra.name" . | trunc 55 | trimSuffix "-" }}-webhook
 {{- end -}}

@@ -52,6 +52,10 @@ rules:
     resources: [secrets]
     resourceNames: [{{ $webhook }}]
     verbs: [get, watch{{ if $ownsCertificate }}, update{{ end }}]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $webhook }}]
+    verbs: [get, update]
 {{- range list "ClusterRole" "Role" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

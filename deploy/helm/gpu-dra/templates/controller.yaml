@@ -106,6 +106,14 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- $selector | nindent 6 }}
+---
+# Made here, so that the controller needs no right to create Leases.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: {{ include "gpu-dra.webhook.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- $labels | nindent 4 }}
 {{- with .Values.controller.gpuClass }}
 ---
 apiVersion: gpu.deckhouse.io/v1alpha1

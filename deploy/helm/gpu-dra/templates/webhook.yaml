@@ -40,26 +40,23 @@ spec:
     - {name: webhook, port: 443, targetPort: webhook}
 ---
 {{- if include "gpu-dra.isOn" .Values.controller.certManager }}
-apiVersion: cert-manager.io/v1
-kind: Issuer
-metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- $labels | nindent 4 }}
-spec:
-  selfSigned: {}
+# An authority that outlasts many certificates, so that a renewal changes nothing that the API server trusts.
+{{- $authority := printf "%s-ca" $name }}
+{{- range $object := list
+  (list "Issuer" $authority (dict "selfSigned" dict))
+  (list "Certificate" $authority (dict "secretName" $authority "isCA" true "commonName" "gpu-dra" "duration" "87600h" "issuerRef" (dict "name" $authority)))
+  (list "Issuer" $name (dict "ca" (dict "secretName" $authority)))
+  (list "Certificate" $name (dict "secretName" $name "dnsNames" (list (printf "%s.%s.svc" $name .Release.Namespace)) "issuerRef" (dict "name" $name)))
+}}
 ---
 apiVersion: cert-manager.io/v1
-kind: Certificate
+kind: {{ index $object 0 }}
 metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
+  name: {{ index $object 1 }}
+  namespace: {{ $.Release.Namespace }}
   labels: {{- $labels | nindent 4 }}
-spec:
-  secretName: {{ $name }}
-  commonName: gpu-dra
-  dnsNames: [{{ $name }}.{{ .Release.Namespace }}.svc]
-  issuerRef: {name: {{ $name }}}
+spec: {{- toYaml (index $object 2) | nindent 2 }}
+{{- end }}
 {{- else }}
 # Empty: the controller fills it. So the chart renders the same every time, and holds no key.
 apiVersion: v1

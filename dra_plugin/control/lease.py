@@ -1,0 +1,69 @@
+"""Picks the one replica that writes classes. Two that saw different cards would undo each other's work."""
+
+import contextlib
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from dra_plugin.control.rounds import Rounds
+from dra_plugin.kube.api import Api, ApiError
+from dra_plugin.model.claims import Json
+from dra_plugin.threads import Loops
+
+log = logging.getLogger(__name__)
+
+_DURATION_S = 15
+_HELD_S = 10  # its holder stops well before another may start
+_STEP_S = 3.0
+
+
+class Lease:
+    def __init__(
+        self,
+        api: Api,
+        namespace: str,
+        name: str,
+        won: Callable[[], None],
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._api = api
+        self._path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{name}"
+        self._won = won
+        self._now = now
+        self._me = uuid.uuid4().hex
+        self._held_until = float("-inf")
+        self._is_given_up = False
+        self._seen: tuple[Json, float] = ({}, 0.0)  # timed by our own clock, as another's may be wrong
+
+    @property
+    def is_held(self) -> bool:
+        return not self._is_given_up and self._now() < self._held_until
+
+    def start(self, loops: Loops) -> None:
+        Rounds("lease", self.step).start(loops)
+
+    def step(self) -> float:
+        started, lease = self._now(), self._api.request("GET", self._path)
+        spec = lease.get("spec") or {}
+        if spec != self._seen[0]:
+            self._seen = (spec, self._now())
+        is_free = spec.get("holderIdentity", "") in ("", self._me) or started >= self._seen[1] + _DURATION_S
+        if is_free and not self._is_given_up:
+            renewed = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+            spec = {"holderIdentity": self._me, "leaseDurationSeconds": _DURATION_S, "renewTime": renewed}
+            self._api.request("PUT", self._path, lease | {"spec": spec})
+            was_held, self._held_until = self.is_held, started + _HELD_S
+            if not was_held:
+                log.info("This replica keeps the classes now")
+                self._won()
+        return _STEP_S
+
+    def give_up(self) -> None:
+        """So that a successor need not wait for it to run out."""
+        self._is_given_up = True
+        with contextlib.suppress(ApiError):
+            lease = self._api.request("GET", self._path, timeout_s=2)
+            if (lease.get("spec") or {}).get("holderIdentity") == self._me:
+                self._api.request("PUT", self._path, lease | {"spec": {}}, timeout_s=2)
