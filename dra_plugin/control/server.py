@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import os
 import ssl
+import tempfile
 import threading
 from http import HTTPStatus
 
@@ -30,7 +30,8 @@ class WebhookServer:
     def use_certificate(self, certificate: bytes, key: bytes) -> None:
         """For new connections. Raises `ssl.SSLError`, and keeps the last, if the two do not go together."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        with open(os.memfd_create("key"), "wb", buffering=0) as file:  # ssl reads keys from files alone
+        # ssl reads keys from files alone. This one has no name, and is in memory.
+        with tempfile.TemporaryFile(buffering=0, dir="/dev/shm") as file:
             file.write(certificate + b"\n" + key)
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
         self._serving = context
