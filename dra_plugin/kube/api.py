@@ -12,6 +12,7 @@ import urllib3
 from kubernetes import client, config
 
 from dra_plugin import __version__
+from dra_plugin.kube import protobuf
 from dra_plugin.model.claims import Json
 
 RESOURCES = "/apis/resource.k8s.io/v1"
@@ -65,8 +66,13 @@ class Api:
         query: Mapping[str, object] | None = None,
         timeout_s: float = _TIMEOUT_S,
     ) -> Json:
-        response = self._send(method, path, body, query or {}, min(timeout_s, _TIMEOUT_S), _JSON)
+        # As the API server would write it, or opaque parameters could not survive a later write in JSON.
+        data = None if body is None else json.dumps(body, sort_keys=True, separators=(",", ":")).encode()
+        response = self._send(method, path, data, query or {}, min(timeout_s, _TIMEOUT_S), _JSON)
         return parse_object(response.data)
+
+    def request_protobuf(self, method: str, path: str, body: bytes | None = None) -> bytes:
+        return bytes(self._send(method, path, body, {}, _TIMEOUT_S, protobuf.CONTENT_TYPE).data)
 
     def items(self, path: str, query: Mapping[str, object] | None = None) -> Iterator[Json]:
         return (item for page in self.pages(path, query) for item in page.get("items") or [])
@@ -91,14 +97,14 @@ class Api:
         self,
         method: str,
         path: str,
-        body: Json | None,
+        body: bytes | None,
         query: Mapping[str, object],
         timeout_s: float,
         accept: str,
     ) -> Any:
         headers = {
             "Accept": accept,
-            "Content-Type": "application/apply-patch+yaml" if method == "PATCH" else _JSON,
+            "Content-Type": "application/apply-patch+yaml" if method == "PATCH" else accept,
             "User-Agent": f"gpu-dra/{__version__}",
         }
         try:
@@ -107,7 +113,7 @@ class Api:
             response = self._http.urlopen(
                 method,
                 f"{self._settings.host}{path}?{urlencode(query)}",
-                body=None if body is None else json.dumps(body).encode(),
+                body=body,
                 headers=headers,
                 timeout=urllib3.Timeout(connect=min(timeout_s, _TIMEOUT_S), read=timeout_s),
                 retries=False,

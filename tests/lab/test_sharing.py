@@ -48,6 +48,9 @@ def test_four_quarters_use_one_daemon_that_outlives_the_plugin(fresh_lab):
     quarter = shared("mps", 25, memory="1Gi")
     objects = [item for name in names for item in client(name, quarter, config=mps)]
     objects[1]["spec"]["securityContext"]["runAsUser"] = 2000
+    # As a client library writes it: the parameters are neither sorted nor compact.
+    claims = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
+    lab.kubectl("create", "--raw", claims, "-f", "-", stdin=json.dumps(objects.pop(0), indent=1))
     lab.apply(*objects)
     lab.wait_running(*names)
 
