@@ -8,7 +8,7 @@ pytestmark = pytest.mark.lab
 
 
 def test_with_the_gates_off_whole_cards_and_existing_instances_work(fresh_lab):
-    lab = fresh_lab("H100-80GB:2", gates="none")
+    lab = fresh_lab("H100-80GB:2", gates="none", controller=True)
     second = lab.sim.addresses[1]
     assert [len(item["spec"]["devices"]) for item in lab.get("resourceslices")] == [2]
     lab.wait_event(lab.get("nodes")[0]["metadata"]["name"], "DRAPartitionableDevices is off")
