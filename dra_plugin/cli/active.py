@@ -70,8 +70,12 @@ class Active:
             self._physical_gpus.wake()  # they follow the cards and the terms too
             return node.offers(terms) if may_publish() else None
 
+        def stored() -> None:
+            node.offers_published()
+            self._physical_gpus.wake()  # they wait for the first publishing
+
         node.start(loops)
-        self.publisher.start(loops, offers, node.offers_published)
+        self.publisher.start(loops, offers, stored)
         self._physical_gpus.start(
             loops, lambda: node.status().cards if self.publisher.has_published else None
         )
