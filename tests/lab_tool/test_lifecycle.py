@@ -87,7 +87,8 @@ def check_plugin_stays_down_until_started():
     pid = output("plugin", "pid")
     assert "gpu-dra" in output("exec", "--", "cat", f"/proc/{pid}/cmdline")
     output("plugin", "kill")
-    (left,) = output("exec", "--", "kubectl", "get", "pods", "--namespace=gpu-dra", "--output=name").split()
+    on_node = "--selector=app.kubernetes.io/component!=controller"
+    (left,) = output("exec", "--", "kubectl", "get", "pods", "-n", "gpu-dra", on_node, "-o", "name").split()
     assert "mps-supervisor" in left
     assert "not running" in lab("plugin", "pid").stderr
     output("plugin", "start")
