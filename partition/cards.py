@@ -17,6 +17,7 @@ class PciDevice:
     driver: str | None = None
     pcie_root: str | None = None
     numa_node: int | None = None
+    on_bus: bool = True  # False if only its vendor lists it, as under WSL2
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,29 @@ class Instance:
 
 
 @dataclass(frozen=True)
+class QuotaLimits:
+    """How a card that is divided by size, and not by position, can be divided."""
+
+    technology: str
+    count: int
+    memory_step_mib: int
+
+
+@dataclass(frozen=True)
+class Quota:
+    """A partition that has a size and no position."""
+
+    name: str  # at most 31 bytes; empty if it has not been given one
+    percent: int
+    memory_mib: int
+    id: int = field(default=-1, compare=False)  # these two only in a reading
+    minor: int = field(default=-1, compare=False)
+
+    def __str__(self) -> str:
+        return f"a quota of {self.percent}% and {self.memory_mib}Mi"
+
+
+@dataclass(frozen=True)
 class Card:
     """One reading of a card: what it can do, and the state that it was in.
 
@@ -75,12 +99,17 @@ class Card:
     mode_fixed: bool = False  # partitioning cannot be switched on or off
     layout_fixed: bool = False  # partitions cannot be made or removed
     vfio_only: bool = False  # found on a VFIO driver, so little is known of it
+    platform: str = "native"
+    strategies: tuple[str, ...] = ("mps", "ts")  # by which the whole card may be offered in shares
+    sets_time_slice: bool = True  # the length of a time slice can be chosen
+    quota_limits: QuotaLimits | None = None
 
     minor: int = 0
     compute_mode: int = COMPUTE_DEFAULT
     partitioned: bool = False
     partitioned_after_reset: bool = False
     instances: tuple[Instance, ...] = ()
+    quotas: tuple[Quota, ...] = ()  # whoever made them; there are none unless it is partitioned
     pids: tuple[int, ...] = ()  # processes that compute on the card outside any instance
     passed_through: bool = False  # away from its own driver: the rest is as it was last read
 

@@ -2,14 +2,14 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pyudev
 
 from partition.cards import PciDevice
 from partition.host import Host, link_name, read_text
-from partition.vendor import DeviceNode
+from partition.vendor import DeviceNode, Vendor
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,14 @@ class Bus:
         self._other &= addresses
         found = (self._read(address) for address in sorted(addresses - self._other))
         return [device for device in found if device]
+
+    def cards(self, vendors: Sequence[Vendor]) -> list[tuple[PciDevice, Vendor]]:
+        """Each card with the adapter that handles it. What none recognises is no GPU."""
+        listed = (
+            (device, next((v for v in vendors if v.recognises(device)), None)) for device in self.scan()
+        )
+        unlisted = ((device, vendor) for vendor in vendors for device in vendor.unlisted())
+        return [(device, vendor) for device, vendor in (*listed, *unlisted) if vendor]
 
     def driver(self, address: str) -> str | None:
         return link_name(self._devices / address / "driver")

@@ -89,6 +89,11 @@ class Host:
             return ".metal" in product
         return not any(mark in f"{maker} {product}" for mark in _VM_MARKS)
 
+    @cached_property
+    def platform(self) -> str:
+        release = (read_text(self.proc / "sys/kernel/osrelease") or "").lower()
+        return "wsl" if "microsoft" in release or "wsl" in release else "native"
+
     def boot_id(self) -> str:
         return (self.proc / "sys/kernel/random/boot_id").read_text().strip()
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from partition.cards import Card, PciDevice, Placement
+from partition.cards import Card, PciDevice, Placement, Quota
 from partition.health import Health
 
 
@@ -44,8 +44,12 @@ class Vendor(Protocol):
     """
 
     name: str
+    can_rebind: bool  # it can hand its cards to vfio-pci
 
     def recognises(self, device: PciDevice) -> bool: ...
+
+    def unlisted(self) -> list[PciDevice]:
+        """Its cards that the bus does not show. Asked at every scan, so it is cheap; it never fails."""
 
     def examine(self, device: PciDevice, aside: bool = False) -> tuple[Card | None, Health]:
         """A reading, or None if it gives none. With `aside` it is not kept open, so it can be reset."""
@@ -65,6 +69,12 @@ class Vendor(Protocol):
     def destroy(self, card: Card, placement: Placement) -> Card:
         """Remove the partition if it is there, unless a process runs on it."""
 
+    def create_quota(self, card: Card, quota: Quota) -> Card:
+        """Make it and then name it. If that is cut short, one without a name may be left."""
+
+    def remove_quota(self, card: Card, quota: Quota) -> Card:
+        """Remove one of `card.quotas` if it is still there. Raises `Busy` if it is in use."""
+
     def set_compute_mode(self, card: Card, mode: int) -> Card: ...
 
     def time_slice(self, card: Card) -> str:
@@ -83,6 +93,9 @@ class Vendor(Protocol):
 
     def device_edits(self, card: Card, placement: Placement) -> Edits:
         """What opens this placement, which exists, and no other."""
+
+    def quota_edits(self, card: Card, quota: Quota) -> Edits:
+        """What opens this one of `card.quotas`, and no other."""
 
     def observer_edits(self, card: Card) -> Edits:
         """What a monitor needs to watch the card in any layout."""

@@ -14,6 +14,7 @@ from dra_plugin.kube.publisher import Publisher
 from dra_plugin.kube.watch import follow_objects
 from dra_plugin.kubelet.plugin import plugin_dir
 from dra_plugin.model.faults import XidRules
+from dra_plugin.model.grants import Access
 from dra_plugin.model.offers import CardOffers
 from dra_plugin.model.terms import Policy, Terms
 from dra_plugin.node.files import has_content, write_atomically
@@ -23,7 +24,7 @@ from dra_plugin.node.status_socket import serve_status
 from dra_plugin.node.unix_server import UnixServer
 from dra_plugin.threads import Deadline, Loops
 from partition.mps.client import SOCKET_NAME, Supervisor
-from partition.nvidia.adapter import Nvidia
+from partition.vendors import all_vendors
 from partition.vfio.passthrough import Passthrough
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class Active:
         self._state_dir = state_dir
         self._limit_socket = state_dir / "limit.sock"
         self._limit_server: UnixServer | None = None
-        self._nvidia = Nvidia(host, cdi_hook, has_limit_hook=limit_hook is not None)
+        self._vendors = all_vendors(host, cdi_hook, has_limit_hook=limit_hook is not None)
         cluster = KubeCluster(api, name, _policy(options))
         self.publisher = Publisher(api, name, cluster)
         self._physical_gpus = PhysicalGpus(api, name, cluster)
@@ -61,7 +62,7 @@ class Active:
 
         passthrough = Passthrough(host, options.vfio_allow_virtual_machines)
         supervisor = Supervisor(state_dir / SOCKET_NAME)
-        self.node = Node(settings, host, [self._nvidia], cluster, supervisor, passthrough, changed)
+        self.node = Node(settings, host, self._vendors, cluster, supervisor, passthrough, changed)
 
     def start(self, loops: Loops, may_publish: Callable[[], bool]) -> None:
         node, admission = self.node, self.node.parts.admission
@@ -99,7 +100,8 @@ class Active:
     def close(self) -> None:
         if self._limit_server:
             self._limit_server.drain(Deadline(_LIMITS_DRAIN_S))
-        self._nvidia.close()
+        for vendor in self._vendors:
+            vendor.close()
 
 
 def _policy(options: argparse.Namespace) -> Policy:
@@ -111,6 +113,8 @@ def _policy(options: argparse.Namespace) -> Policy:
         vfio=options.vfio,
         vfio_namespaces=options.vfio_namespaces,
         evict=options.evict_on_failure,
+        optional=options.optional,
+        access=Access(options.node_name, options.grants_required),
     )
 
 

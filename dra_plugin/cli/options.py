@@ -50,6 +50,10 @@ def add_serve_options(parser: argparse.ArgumentParser) -> None:
     )
     option("harmless-xids", parse_xids, "", "further Xids that leave a card in service")
     switch("evict-on-failure", parse_switch, "false", "taint a failed device, so that its pods are deleted")
+    switch("grants-required", parse_switch, "false", "give a namespace only the cards that are granted to it")
+    switch(
+        "optional", parse_switch, "false", "offer no-gpu, with which an optional pod starts without a card"
+    )
     option("poll-interval", _seconds, "2", "seconds between readings of each card")
     option("release-grace", _seconds, "120", "seconds before a vanished claim's idle devices are released")
 
@@ -77,6 +81,8 @@ def add_controller_options(parser: argparse.ArgumentParser) -> None:
     switch(
         "allow-burst", parse_switch, "true", "as for serve, so that what a node would refuse is refused here"
     )
+    switch("grants-required", parse_switch, "false", "as for serve, so that a pod with no grant is told so")
+    switch("optional", parse_switch, "false", "let pods that are annotated as optional fall back to no-gpu")
     _add_log_options(parser)
 
 

@@ -17,6 +17,7 @@ from dra_plugin.model.claims import Json
 
 RESOURCES = "/apis/resource.k8s.io/v1"
 CLAIMS = f"{RESOURCES}/resourceclaims"
+GPU_GRANTS = "/apis/gpu.deckhouse.io/v1alpha1/gpugrants"
 
 _TIMEOUT_S = 10.0
 _PAGE_SIZE = 500

@@ -11,14 +11,18 @@ DRIVER = "gpu.deckhouse.io"
 MEMORY = f"{DRIVER}/memory"
 SHARE_PERCENT = "sharePercent"
 GENERATED_CLAIMS = f"{DRIVER}/claims"  # a label and an annotation of the pods that the webhook has rewritten
+NO_GPU = "no-gpu"  # the device of a pod that starts without a card
+NO_GPU_CLASS = f"{NO_GPU}.{DRIVER}"
 
 _DEVICE = re.compile(r"gpu-([0-9a-f]{4,8})-([0-9a-f]{2})-([0-9a-f]{2})-([0-7])(-[a-z0-9-]+)?")
+_MAX_NODE_IN_NAME = 180
 _SUFFIXES = {"+me": "-me", "-me": "-nome", "+me.all": "-meall"}
 
 
 class Strategy(StrEnum):
     MPS = "mps"
     TIME_SLICING = "ts"
+    QUOTA = "sgpu"
 
 
 def card_name(address: str) -> str:
@@ -30,6 +34,10 @@ def shortened(node: str, length: int) -> str:
     if len(node) <= length:
         return node
     return f"{node[:length].rstrip('.-')}-{hashlib.sha256(node.encode()).hexdigest()[:12]}"
+
+
+def physical_gpu_name(node: str, address: str) -> str:
+    return f"{shortened(node, _MAX_NODE_IN_NAME)}-{card_name(address)}"
 
 
 def device_name(card: Card, placement: Placement, strategy: Strategy | None = None) -> str:
@@ -52,7 +60,7 @@ def card_address(device: str) -> str | None:
 
 def placement_named(card: Card, device: str) -> Placement | None:
     name, strategy = split_offer_name(device)
-    candidates = (card.whole,) if strategy is Strategy.TIME_SLICING else (card.whole, *card.partitions)
+    candidates = (card.whole, *card.partitions) if strategy in (None, Strategy.MPS) else (card.whole,)
     return next((p for p in candidates if device_name(card, p) == name), None)
 
 

@@ -106,7 +106,7 @@ def _is_allowed(card: Card, placement: Placement, strategy: Strategy | None, ter
     if strategy is None:
         return placement.is_partition or "card" in kinds
     # A whole card without MPS falls back to time-slicing; a partition cannot.
-    return terms.can_share and strategy in kinds and (card.mps_supported or not placement.is_partition)
+    return terms.shares(card, strategy) and (card.mps_supported or not placement.is_partition)
 
 
 def _possible(card: Card, terms: Terms) -> list[Placement]:

@@ -1,7 +1,7 @@
 """Writes a card's status as a PhysicalGPU. Nothing in it changes unless the card or its holders do."""
 
 from dra_plugin.model.claims import Json
-from dra_plugin.model.names import DRIVER, Strategy, card_name, shortened
+from dra_plugin.model.names import DRIVER, Strategy, physical_gpu_name, shortened
 from dra_plugin.model.status import CardStatus, Phase
 from dra_plugin.model.terms import Terms
 from partition.cards import Card
@@ -9,7 +9,6 @@ from partition.cards import Card
 API_VERSION = f"{DRIVER}/v1alpha1"
 NODE_LABEL = f"{DRIVER}/node"
 
-_MAX_NODE_IN_NAME = 180
 _MAX_NODE_IN_LABEL = 50
 _MAX_CLAIMS = 64
 
@@ -21,13 +20,12 @@ def node_label(node: str) -> str:
 def physical_gpu(node: str, node_uid: str, status: CardStatus, terms: Terms) -> Json:
     """Its conditions have no times yet."""
     card = status.card
-    can_share = bool(card and not card.vfio_only and terms.can_share)
-    sharing = {f"{DRIVER}/sharing.{s}": str(can_share and s in terms.policy.kinds).lower() for s in Strategy}
+    sharing = {f"{DRIVER}/sharing.{s}": str(bool(card and terms.shares(card, s))).lower() for s in Strategy}
     return {
         "apiVersion": API_VERSION,
         "kind": "PhysicalGPU",
         "metadata": {
-            "name": f"{shortened(node, _MAX_NODE_IN_NAME)}-{card_name(status.address)}",
+            "name": physical_gpu_name(node, status.address),
             "labels": {NODE_LABEL: node_label(node), f"{DRIVER}/vendor": status.vendor, **sharing},
             "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid}],
         },
@@ -58,12 +56,16 @@ def _identity(card: Card) -> Json:
             "mpsSupported": card.mps_supported,
             "hardMemoryLimits": card.limits_memory,
             "partitionSupport": {
-                "supported": card.partition_technology is not None,
-                "technology": card.partition_technology or "",
+                "supported": bool(_technology(card)),
+                "technology": _technology(card),
                 "profiles": list(profiles.values()),
             },
         },
     }
+
+
+def _technology(card: Card) -> str:
+    return card.quota_limits.technology if card.quota_limits else card.partition_technology or ""
 
 
 def _current_state(status: CardStatus) -> Json:
@@ -78,7 +80,7 @@ def _current_state(status: CardStatus) -> Json:
     return {
         "kernelDriver": (status.pci and status.pci.driver) or "",
         "partition": {
-            "mode": mode if card and card.partition_technology else "NotAvailable",
+            "mode": mode if card and _technology(card) else "NotAvailable",
             "instances": [{"profile": p.profile, "start": p.start} for p in instances],
         },
         "holdings": len(claims),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from dra_plugin.model.faults import Fault, describe
+from dra_plugin.model.grants import Access
 from dra_plugin.model.holdings import Holding
 from dra_plugin.model.names import placement_named
 from partition.cards import Card, PciDevice
@@ -70,6 +71,7 @@ class NodeStatus:
     cards: tuple[CardStatus, ...]
     platform: str = "native"
     unread: tuple[str, ...] = ()  # the addresses of cards whose first reading has not ended
+    access: Access | None = None  # None until the grants have been asked for
 
 
 def card_status(

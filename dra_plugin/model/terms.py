@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from dra_plugin.model.names import DRIVER
+from dra_plugin.model.grants import Access
+from dra_plugin.model.names import DRIVER, Strategy
 from dra_plugin.model.refusal import quoted
+from partition.cards import Card
 
-KINDS = ("card", "mig", "mps", "ts")
+KINDS = ("card", "mig", "mps", "ts", "sgpu")
 OFFERS_LABEL = f"{DRIVER}/offers"
 PIN_LABEL = f"{DRIVER}/pin-layout"
 VFIO_READY_LABEL = "node.deckhouse.io/gpu-vfio-ready"
@@ -31,6 +33,8 @@ class Policy:
     vfio: bool = False
     vfio_namespaces: frozenset[str] = frozenset()  # empty: all
     evict: bool = False  # the pods on a device that has failed
+    optional: bool = False  # offer no-gpu
+    access: Access = field(default_factory=Access)
 
     def with_labels(self, labels: Mapping[str, str]) -> tuple["Policy", list[str]]:
         """The policy for a node with these labels, and what is wrong with them."""
@@ -67,6 +71,14 @@ class Terms:
     def static(self) -> bool:
         """Whether only partitions that already exist are offered."""
         return self.policy.pinned or self.layout is Layout.PLAIN
+
+    def shares(self, card: Card, strategy: Strategy) -> bool:
+        """Whether the card may be offered in shares of this kind."""
+        if strategy is Strategy.QUOTA:
+            is_able = card.quota_limits is not None and not self.static
+        else:
+            is_able = strategy in card.strategies
+        return is_able and self.can_share and strategy in self.policy.kinds and not card.vfio_only
 
 
 def parse_kinds(text: str) -> frozenset[str]:

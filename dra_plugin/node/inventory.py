@@ -144,7 +144,9 @@ class Inventory:
 
     def _examine(self, slot: Slot) -> Card:
         address = slot.pci.address
-        pci = slot.pci = replace(slot.pci, driver=self._bus.driver(address))
+        if slot.pci.on_bus:
+            slot.pci = replace(slot.pci, driver=self._bus.driver(address))
+        pci = slot.pci
         if (blockers := tuple(filter(self._is_running, slot.blockers))) != slot.blockers:
             self.note_blockers(slot, blockers)
         record = self._records.of_this_boot(address)
@@ -175,14 +177,13 @@ class Inventory:
     def _scan(self) -> list[Slot]:
         """Bring the slots in line with the bus, and return the new ones."""
         slots = {}
-        for device in self._bus.scan():
-            if vendor := next((v for v in self._vendors if v.recognises(device)), None):
-                slot = self._slots.get(device.address)
-                if slot is None or replace(slot.pci, driver=device.driver) != device:
-                    slot = Slot(device, vendor)
-                elif slot.pci.driver != device.driver:
-                    slot.wake.set()
-                slots[device.address] = slot
+        for device, vendor in self._bus.cards(self._vendors):
+            slot = self._slots.get(device.address)
+            if slot is None or slot.vendor is not vendor or replace(slot.pci, driver=device.driver) != device:
+                slot = Slot(device, vendor)
+            elif slot.pci.driver != device.driver:
+                slot.wake.set()
+            slots[device.address] = slot
         before, self._slots = self._slots, slots
         for address in before.keys() - slots.keys():
             log.warning("Card %s has left the PCI bus", address)

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import cast
 
-from partition import pci_names
 from partition.cards import Card, PciDevice, Placement
 from partition.discovery import drm_nodes
 from partition.errors import HardwareError, Hung, NoDriver, Unfit
@@ -17,6 +16,7 @@ from partition.nvidia.driver_files import DriverFiles, link_hook
 from partition.nvidia.kernel_log import KernelLog
 from partition.nvidia.sessions import Sessions
 from partition.nvidia.target import Target
+from partition.plain_vendor import NO_OTHER_CARDS, PlainVendor
 from partition.vendor import DeviceNode, Edits
 
 _VENDOR_ID = 0x10DE
@@ -26,8 +26,10 @@ _PERSISTENCED = "nvidia-persiste"  # the kernel cuts a name at 15 bytes
 _FIRST_WITH_MEMORY_LIMITS = 615
 
 
-class Nvidia:
+class Nvidia(PlainVendor):
     name = "nvidia"
+    title = "NVIDIA"
+    can_rebind = True
 
     def __init__(
         self,
@@ -37,7 +39,7 @@ class Nvidia:
         has_limit_hook: bool = False,
     ) -> None:
         """`hook` is the host's path of nvidia-cdi-hook, if it has one."""
-        self._host = host
+        super().__init__(host)
         self._hook = hook
         self._has_limit_hook = has_limit_hook
         self._sessions = Sessions(host, call_deadline_s)
@@ -60,10 +62,6 @@ class Nvidia:
 
     def watch(self, deaf: Callable[[], None]) -> None:
         self._sessions.on_ended = deaf
-
-    def describe_unseen(self, device: PciDevice) -> Card:
-        name = pci_names.product_name(self._host, "NVIDIA", device)
-        return Card.unseen(device, self.name, name, self._host.bare_metal)
 
     def set_partitioned(self, card: Card, enabled: bool) -> Card:
         return self._card_call("set_mode", card.pci, enabled)
@@ -95,8 +93,7 @@ class Nvidia:
         files = DriverFiles(self._host)
         edits = files.edits(self._hook)
         return Edits(
-            # CUDA images set this to "all", which NVIDIA's container runtime would honour.
-            env=("NVIDIA_VISIBLE_DEVICES=void",),
+            env=(NO_OTHER_CARDS,),
             nodes=tuple(device_nodes.control_nodes(self._host, files)),
             mounts=edits.mounts,
             hooks=edits.hooks,
