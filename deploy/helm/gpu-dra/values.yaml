@@ -19,7 +19,7 @@ host:
   procRoot: /proc
 
 dra:
-  # The kinds of offer to publish: all, none, or some of card, mig, mps and ts, as a list or separated by commas.
+  # The kinds of offer to publish: all, none, or some of card, mig, mps, ts and sgpu, as a list or separated by commas.
   offers: all
   # Publish each card's MIG layout as it is, and never change it.
   pinLayout: false
@@ -37,6 +37,23 @@ dra:
 deviceClasses:
   # Make nvidia-gpu and nvidia-gpu-mig, -mps, -ts and -any; with vfio.enabled also nvidia-gpu-vfio.
   enabled: true
+  # The other vendors to make classes for. Helm leaves out a class whose name is taken in the cluster.
+  vendors: [amd, intel, virtio, metax]
+
+grants:
+  # Give a namespace only the cards that a GPUGrant gives it. Otherwise only exclusive grants bind.
+  required: false
+
+optional:
+  # Offer no-gpu, with which a pod annotated gpu.deckhouse.io/mode: optional starts without a card.
+  # A DeviceClass of your own that has no selector would match it.
+  enabled: false
+
+oneDoor:
+  # Refuse pods that would reach a GPU without a claim: by host paths, privileges, NVIDIA's runtime and so on.
+  enabled: false
+  # The release's own namespace is always exempt.
+  exemptNamespaces: [kube-system, gpu-operator]
 
 # GPUClasses, and the webhook that lets a container ask for one in its resources.
 controller:

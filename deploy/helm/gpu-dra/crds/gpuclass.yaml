@@ -49,7 +49,7 @@ spec:
                   maxItems: 64
                   items: {type: string, maxLength: 64}
                 sharing:
-                  description: Some of mps and ts. Absent means all that the cards can do; empty means none.
+                  description: Some of mps, ts and sgpu. Absent means all that the cards can do; empty means none.
                   type: array
                   maxItems: 8
                   items: {type: string, maxLength: 64}

@@ -104,6 +104,19 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   value: {{ .Values.logFormat | quote }}
 {{- end -}}
 
+{{/* For the plugin and the controller, which must agree. After --reuse-values these values may be absent. */}}
+{{- define "gpu-dra.accessEnv" -}}
+- name: GPU_DRA_GRANTS_REQUIRED
+  value: {{ (.Values.grants).required | default false | quote }}
+- name: GPU_DRA_OPTIONAL
+  value: {{ (.Values.optional).enabled | default false | quote }}
+{{- end -}}
+
+{{/* A JSON array, from a list or from one string with commas. */}}
+{{- define "gpu-dra.words" -}}
+{{- regexFindAll `[^\s,]+` (join "," . | lower) -1 | default list | toJson -}}
+{{- end -}}
+
 {{- define "gpu-dra.controller.name" -}}
 {{ include "gpu-dra.name" . | trunc 52 | trimSuffix "-" }}-controller
 {{- end -}}

@@ -72,6 +72,7 @@ spec:
               value: {{ .Values.kai.gpuClass | quote }}
             - name: GPU_DRA_ALLOW_BURST
               value: {{ .Values.sharing.allowBurst | quote }}
+            {{- include "gpu-dra.accessEnv" . | nindent 12 }}
             - name: GPU_DRA_LOG_LEVEL
               value: {{ .Values.logLevel | quote }}
             - name: GPU_DRA_LOG_FORMAT

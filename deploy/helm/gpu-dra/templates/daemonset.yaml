@@ -71,6 +71,7 @@ spec:
               value: {{ join "," .Values.health.harmlessXids | quote }}
             - name: GPU_DRA_EVICT_ON_FAILURE
               value: {{ .Values.health.evict | quote }}
+            {{- include "gpu-dra.accessEnv" . | nindent 12 }}
             - name: GPU_DRA_POLL_INTERVAL
               value: {{ .Values.dra.pollInterval | quote }}
             - name: GPU_DRA_RELEASE_GRACE

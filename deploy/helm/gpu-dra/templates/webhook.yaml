@@ -84,7 +84,8 @@ webhooks:
           [object.spec.?containers.orValue([]), object.spec.?initContainers.orValue([])].exists(list,
             list != null && list.exists(c,
               [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(amounts,
-                amounts.exists(k, k.trim().lowerAscii().startsWith("gpu.deckhouse.io/")))))
+                amounts.exists(k, k.trim().lowerAscii().startsWith("gpu.deckhouse.io/"))))) ||
+          "gpu.deckhouse.io/mode" in object.metadata.?annotations.orValue({})
           {{- if include "gpu-dra.isOn" .Values.kai.enabled }} ||
           object.spec.?schedulerName.orValue("") != "kai-scheduler" &&
           object.metadata.?annotations.orValue({}).exists(k, k.lowerAscii().matches(
@@ -96,16 +97,15 @@ webhooks:
     failurePolicy: Ignore
     rules:
       - {apiGroups: [resource.k8s.io], apiVersions: [v1], resources: [resourceclaims], operations: [CREATE]}
+    # Any of them may be ours: a class's name does not tell its driver, and a claim need have nothing else.
     matchConditions:
       - name: generated-for-a-pod
         expression: '"resource.kubernetes.io/pod-claim-name" in object.metadata.?annotations.orValue({})'
-      - name: concerns-gpus
-        expression: |- {{- include "gpu-dra.webhook.concernsUs" "object.spec" | nindent 10 }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata: {{- include "gpu-dra.webhook.metadata" . | nindent 2 }}
-# All are ignored while the controller is down: nodes check configuration again, and a GPUClass has a status.
+# All are ignored while the controller is down: nodes check configuration again, and the others have a status.
 webhooks:
   {{- range $resource, $spec := dict "resourceclaims" "object.spec" "resourceclaimtemplates" "object.spec.spec" }}
   - name: {{ $resource }}.gpu.deckhouse.io
@@ -125,9 +125,11 @@ webhooks:
     matchConditions:
       - name: configures-gpus
         expression: object.spec.?config.orValue([]).exists(c, c.?opaque.?driver.orValue("") == "gpu.deckhouse.io")
-  - name: gpuclasses.gpu.deckhouse.io
-    {{- include "gpu-dra.webhook.common" (list . "/validate") | nindent 4 }}
+  {{- range list "gpuclasses" "gpugrants" }}
+  - name: {{ . }}.gpu.deckhouse.io
+    {{- include "gpu-dra.webhook.common" (list $ "/validate") | nindent 4 }}
     failurePolicy: Ignore
     rules:
-      - {apiGroups: [gpu.deckhouse.io], apiVersions: [v1alpha1], resources: [gpuclasses], operations: [CREATE, UPDATE]}
+      - {apiGroups: [gpu.deckhouse.io], apiVersions: [v1alpha1], resources: [{{ . }}], operations: [CREATE, UPDATE]}
+  {{- end }}
 {{- end }}
