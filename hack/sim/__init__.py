@@ -1,4 +1,4 @@
-"""Simulated NVIDIA cards beneath the product: a directory shaped like a host. See docs/simulator.md."""
+"""Simulated cards beneath the product: a directory shaped like a host. See docs/simulator.md."""
 
 from hack.sim.build import hook_binary
 from hack.sim.errors import SimError

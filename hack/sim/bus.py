@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from hack.sim import files, nvidia, processes, sysfs, vfio
+from hack.sim import drm, files, nvidia, processes, sysfs, vfio
 from hack.sim.errors import SimError
 from hack.sim.state import State
 
@@ -18,11 +18,12 @@ class Facts:
     """What sysfs does not show. Keys are addresses, unless they are said to be something else."""
 
     overrides: dict[str, str] = field(default_factory=dict)
-    usual_drivers: dict[str, str] = field(default_factory=dict)  # of the functions that are no cards
+    usual_drivers: dict[str, str] = field(default_factory=dict)  # of the functions that are no NVIDIA cards
     failing_probes: dict[str, int] = field(default_factory=dict)  # by "<address> <driver>"
     unplugged: dict[str, str] = field(default_factory=dict)  # where below sys each was
     vms: dict[str, int | None] = field(default_factory=dict)  # the group that each pid holds
     modeset: bool = False
+    drm_turn: int = 0  # how far the minors of other vendors' cards have been rotated
 
 
 class Bus:
@@ -31,7 +32,8 @@ class Bus:
     def __init__(self, root: Path, facts: Facts) -> None:
         self.root, self.sys, self.facts = root, root / "sys", facts
         self._state = State(root)
-        self._slots = {sysfs.address(slot): slot for slot in range(self._state.host().cards)}
+        self._slots = self._state.slots()
+        self._drm_cards = drm.cards(self._state)
 
     def has(self, address: str) -> bool:
         return address in os.listdir(self.sys / "bus/pci/devices")
@@ -79,6 +81,8 @@ class Bus:
             return
         if driver in vfio.DRIVERS and (group := sysfs.group_of(self.sys, address)) is not None:
             vfio.attach(self.root, self._state.host(), address, group)
+        elif address in self._drm_cards:
+            drm.attach(self.root, self._state, address, self.facts.drm_turn)
         sysfs.set_driver(self.sys, address, driver)
 
     def begin_unbind(self, address: str) -> None:
@@ -111,6 +115,8 @@ class Bus:
             vfio.detach(self.root, address)
         elif address in self._slots and self._state.card(self._slots[address]).bound:
             nvidia.detach(self.root, self._state, self._slots[address])
+        elif address in self._drm_cards:
+            drm.detach(self.root, address)
 
     def end_vm(self, pid: int) -> None:
         self.facts.vms.pop(str(pid), None)

@@ -4,7 +4,7 @@ import uuid
 from ctypes import byref, c_uint32, create_string_buffer
 from typing import Any
 
-from hack.sim import health, mps, processes, sysfs
+from hack.sim import health, mps, processes
 from hack.sim.errors import SimError
 from hack.sim.models import MAX_CARDS, Model
 from hack.sim.state import NO_ID, Card, Instance, Process, Profile, State, core
@@ -15,8 +15,7 @@ COMPUTE_MODES = {"DEFAULT": 0, "PROHIBITED": 2, "EXCLUSIVE_PROCESS": 3}
 TIME_SLICES = {"Default": 0, "Short": 1, "Medium": 2, "Long": 3}
 
 
-def new_card(model: Model, slot: int, count: int) -> Card:
-    pci = sysfs.address(slot)
+def new_card(model: Model, pci: str, slot: int, count: int) -> Card:
     major, minor = model.compute_capability.split(".")
     card = Card(
         pci=pci.encode(),

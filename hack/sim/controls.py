@@ -12,12 +12,16 @@ class Controls:
     def __init__(self, root: Path) -> None:
         self.root = Path(root).resolve()
         self._state = State(self.root)
-        self.addresses: list[str] = [card.pci.decode() for card in self._state.cards()]
+        self._state.host()  # fails clearly where there is no simulator
+        self.addresses: list[str] = list(self._state.models())
+        self._slots = self._state.slots()
 
     def _slot(self, pci: str) -> int:
         if pci.lower() not in self.addresses:
             raise SimError(f"no card at {pci}; the cards are {', '.join(self.addresses) or 'none'}")
-        return self.addresses.index(pci.lower())
+        if pci.lower() not in self._slots:
+            raise SimError(f"the card at {pci} is not NVIDIA's, and only those have this control")
+        return self._slots[pci.lower()]
 
     def _change(self, pci: str) -> AbstractContextManager[Card]:
         return self._state.change_card(self._slot(pci))

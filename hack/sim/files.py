@@ -29,13 +29,13 @@ def link(path: Path, target: Path) -> None:
     path.symlink_to(os.path.relpath(target, path.parent))
 
 
-def make_node(path: Path, major: int, minor: int) -> None:
+def make_node(path: Path, major: int, minor: int, mode: int = 0o666) -> None:
     """Does nothing without the right to make device nodes."""
     make_directory(path.parent)
     path.unlink(missing_ok=True)
     with suppress(PermissionError):
         os.mknod(path, stat.S_IFCHR, os.makedev(major, minor))
-        path.chmod(0o666)
+        path.chmod(mode)
 
 
 def remove(*paths: Path) -> None:

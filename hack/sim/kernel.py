@@ -3,21 +3,29 @@
 import functools
 import platform
 import uuid
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from hack.sim import files, sysfs
 from hack.sim.models import MAX_CARDS
-from hack.sim.state import Card, Host
+from hack.sim.state import Card, Host, State
+
+RELEASE = "6.8.0-52-generic"
 
 
-def choose_majors(host: Host) -> None:
+def free_majors(among: Iterable[int]) -> list[int]:
     """Only majors that the real kernel has no driver for, so that no simulated node opens a real device."""
     character_devices = Path("/proc/devices").read_text().split("\n\n")[0].splitlines()[1:]
     taken = {int(line.split()[0]) for line in character_devices}
+    return [major for major in among if major not in taken]
+
+
+def choose_majors(host: Host) -> None:
     # The kernel hands out dynamic majors downwards from 511, so it gets to these last.
-    free = [major for major in range(384, 448) if major not in taken]
-    host.nvidia_major = host.nvidia_major or (free[0] if 195 in taken else 195)
-    host.drm_major = host.drm_major or (free[1] if 226 in taken else 226)
+    free = free_majors(range(384, 448))
+    host.nvidia_major = host.nvidia_major or [*free_majors([195]), free[0]][0]
+    host.drm_major = host.drm_major or [*free_majors([226]), free[1]][0]
     if not host.misc_major:
         host.misc_major, host.vfio_major, host.vfio_device_major = free[2:5]
     fixed = (host.nvidia_major, host.drm_major, host.misc_major, host.vfio_major, host.vfio_device_major)
@@ -30,12 +38,14 @@ def boot(root: Path, host: Host) -> None:
     flags = "fpu vme de pse tsc msr pae sse sse2" + (" hypervisor" if host.vm else " vmx")
     files.write(root / "proc/cpuinfo", f"processor\t: 0\nvendor_id\t: GenuineIntel\nflags\t\t: {flags}\n\n")
     files.write(root / "proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
+    files.write(root / "proc/sys/kernel/osrelease", f"{RELEASE}\n")
     files.write(root / "dev/kmsg", "")
     files.make_node(root / "dev/dri/card0", host.drm_major, 0)
 
 
 def write_devices(root: Path, host: Host, *, uvm: bool) -> None:
     majors = [(1, "mem"), (5, "/dev/tty"), (host.misc_major, "misc"), (host.drm_major, "drm")]
+    majors += [(major, name) for name, major in State(root).other_majors().items()]
     if host.driver:
         old = int(host.driver.split(b".")[0]) < 550
         names = ["nvidia-frontend"] if old else ["nvidia", "nvidia-modeset", "nvidiactl"]
@@ -88,21 +98,35 @@ def create_nodes(root: Path, host: Host, cards: list[Card]) -> None:
 
 
 def create_card_nodes(root: Path, host: Host, card: Card) -> None:
+    files.make_node(root / f"dev/nvidia{card.minor}", host.nvidia_major, card.minor)
+    create_drm_nodes(root, host, card.pci.decode(), sysfs.drm_minors(host, card), 0o666)
+
+
+def create_drm_nodes(root: Path, host: Host, pci: str, minors: dict[str, int], mode: int) -> None:
     dev = root / "dev"
-    files.make_node(dev / f"nvidia{card.minor}", host.nvidia_major, card.minor)
-    for (name, minor), role in zip(sysfs.drm_minors(host, card).items(), ("card", "render"), strict=True):
-        files.make_node(dev / "dri" / name, host.drm_major, minor)
+    for (name, minor), role in zip(minors.items(), ("card", "render"), strict=True):
+        files.make_node(dev / "dri" / name, host.drm_major, minor, mode)
         if (dev / "dri" / name).exists():
-            files.link(dev / f"dri/by-path/pci-{card.pci.decode()}-{role}", dev / "dri" / name)
+            files.link(dev / f"dri/by-path/pci-{pci}-{role}", dev / "dri" / name)
 
 
 def remove_card_nodes(root: Path, host: Host, card: Card) -> None:
-    files.remove(root / f"dev/nvidia{card.minor}", *root.glob(f"dev/dri/by-path/pci-{card.pci.decode()}-*"))
-    files.remove(*(root / "dev/dri" / name for name in sysfs.drm_minors(host, card)))
+    files.remove(root / f"dev/nvidia{card.minor}")
+    remove_drm_nodes(root, card.pci.decode(), sysfs.drm_minors(host, card))
+
+
+def remove_drm_nodes(root: Path, pci: str, names: Iterable[str]) -> None:
+    files.remove(*root.glob(f"dev/dri/by-path/pci-{pci}-*"), *(root / "dev/dri" / name for name in names))
 
 
 def remove_nodes(root: Path) -> None:
-    files.remove(*root.glob("dev/nvidia*"), *(p for p in root.glob("dev/dri/*") if p.name != "card0"))
+    """NVIDIA's only."""
+    state = State(root)
+    for card in state.cards():
+        remove_card_nodes(root, state.host(), card)
+    files.remove(*root.glob("dev/nvidia*"))
+    with suppress(OSError):  # it stays while another vendor's card has a link there
+        (root / "dev/dri/by-path").rmdir()
 
 
 def unload_uvm(root: Path, host: Host) -> None:

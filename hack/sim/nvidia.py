@@ -30,7 +30,7 @@ def detach(root: Path, state: State, slot: int) -> None:
     with state.change_card(slot) as card:
         processes.hide(root, card.monitor, *cards.end_processes(card))
         cards.unbind(state, card)
-    sysfs.remove_drm(root / "sys", card)
+    sysfs.remove_drm(root / "sys", card.pci.decode())
     kernel.remove_card_nodes(root, host, card)
     driver = root / "proc/driver/nvidia"
     files.remove(driver / "gpus" / card.pci.decode(), driver / f"capabilities/gpu{card.minor}")

@@ -1,14 +1,32 @@
 """The controls of one simulated host."""
 
+import importlib
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
-from hack.sim import cards, driver_files, files, health, kernel, mps, nvidia, processes, rules, sysfs, vfio
+from hack.sim import (
+    cards,
+    driver_files,
+    drm,
+    files,
+    health,
+    kernel,
+    mps,
+    nvidia,
+    processes,
+    rules,
+    sysfs,
+    vfio,
+)
 from hack.sim.bus_controls import BusControls
 from hack.sim.errors import SimError
-from hack.sim.models import parse_gpus
+from hack.sim.models import Model, parse_gpus
 from hack.sim.state import NO_ID, Card, Host, State
+
+
+def _metax() -> Any:
+    return importlib.import_module("hack.sim.metax")
 
 
 def _require_bound(card: Card) -> None:
@@ -33,20 +51,27 @@ class Simulator(BusControls):
         files.make_directory(root)
         root.chmod(0o755)
 
-        host = Host(vm=vm, cards=len(models), slot_at_index=tuple(range(len(models))))
-        records = [cards.new_card(model, slot, len(models)) for slot, model in enumerate(models)]
+        placed = {sysfs.address(position): model for position, model in enumerate(models)}
+        ours = [(model, pci) for pci, model in placed.items() if isinstance(model, Model)]
+        host = Host(vm=vm, cards=len(ours), slot_at_index=tuple(range(len(ours))))
+        records = [cards.new_card(model, pci, slot, len(ours)) for slot, (model, pci) in enumerate(ours)]
         kernel.choose_majors(host)
-        state.initialize(host, records)
-        sysfs.populate(root / "sys", host, records)
-        kernel.boot(root, host)
-        kernel.write_devices(root, host, uvm=False)
+        state.initialize(host, records, {pci: model.key for pci, model in placed.items()})
+        sysfs.populate(root / "sys", host, models)
         vfio.install(root)
         files.write(root / "usr/share/misc/pci.ids", Path(__file__).with_name("pci.ids").read_bytes())
         simulator = cls(root)
+        simulator._boot()
+        with simulator._bus() as bus:
+            for pci, model in drm.cards(state).items():
+                bus.facts.usual_drivers[pci] = model.driver
+                bus.bind(pci, model.driver)
+        if drm.metax_cards(state):
+            _metax().install(root, drm.metax_cards(state))
         if driver is not None:
             driver_files.install(root, driver)
             simulator._load_module(driver)
-        for pci in simulator.addresses:
+        for pci in simulator._slots:
             with simulator._change(pci) as card:
                 health.age(card)
         return simulator
@@ -55,13 +80,18 @@ class Simulator(BusControls):
 
     def report(self) -> dict[str, Any]:
         """What `hack/lab gpus` prints."""
-        return {
+        report: dict[str, Any] = {
             "cards": [
                 cards.summary(self._state, card, self.driver_of(card.pci.decode()))
                 for card in self._state.cards()
             ],
             "harm": self._state.log("harm"),
         }
+        if drm.metax_cards(self._state):
+            theirs = _metax().report(self.root)
+            report["metax"] = theirs["cards"]
+            report["harm"] += theirs["harm"]
+        return report
 
     def details(self, pci: str) -> dict[str, Any]:
         """`migPending` is NVML's pending mode: it equals `migEnabled` unless a change is waiting."""
@@ -146,7 +176,7 @@ class Simulator(BusControls):
             raise SimError(f"no simulated process has the pid {pid}")
         if pid == processes.PERSISTENCED_PID:
             processes.stop_persistenced(self.root, self._state)
-        for pci in self.addresses:
+        for pci in self._slots:
             with self._change(pci) as card:
                 cards.end_processes(card, only=pid)
                 if card.monitor == pid:
@@ -247,15 +277,18 @@ class Simulator(BusControls):
         version = self._state.host().driver.decode()
         self._unload_module()
         with self._bus() as bus:
+            bus.facts.drm_turn += shuffle
             bus.forget_runtime_changes()
-        count = len(self.addresses)
+        count = len(self._slots)
         if shuffle and count:
             with self._state.change_host() as host:
                 host.slot_at_index[:count] = [*host.slot_at_index[1:count], host.slot_at_index[0]]
-            for pci in self.addresses:
+            for pci in self._slots:
                 with self._change(pci) as card:
                     cards.shuffle_minor(card, count)
-        kernel.boot(self.root, self._state.host())
+        self._boot()
+        if drm.metax_cards(self._state):
+            _metax().reboot(self.root)
         if version:
             self._load_module(version)
 
@@ -284,6 +317,12 @@ class Simulator(BusControls):
         if host.driver:
             kernel.create_nodes(self.root, host, self._state.cards())
 
+    def _boot(self) -> None:
+        host = self._state.host()
+        kernel.boot(self.root, host)
+        drm.boot(self.root, self._state, _metax().CHARACTER_MAJORS if drm.metax_cards(self._state) else {})
+        kernel.write_devices(self.root, host, uvm=False)
+
     def _load_module(self, version: str) -> None:
         # NVML reads the host's record in every call, so it sees the module whole or not at all.
         with self._bus() as bus, self._state.change_host() as host:
@@ -294,7 +333,7 @@ class Simulator(BusControls):
             kernel.add_module_files(self.root, host)
             sysfs.add_nvidia_modules(bus.sys, host, modeset=bus.facts.modeset)
             kernel.create_nodes(self.root, host, [])
-            for slot, pci in enumerate(self.addresses):
+            for pci, slot in self._slots.items():
                 free = bus.has(pci) and not bus.driver_of(pci) and not vfio.is_attached(self.root, pci)
                 if free and bus.match(pci) == nvidia.DRIVER:
                     nvidia.attach(self.root, self._state, host, slot)

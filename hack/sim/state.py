@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from hack.sim import build, files
 from hack.sim.errors import SimError
-from hack.sim.models import MAX_CARDS
+from hack.sim.models import MAX_CARDS, MODELS
 
 STATE_DIR = ".sim"
 NO_ID = 0xFFFFFFFF
@@ -103,7 +104,9 @@ class State:
         self.directory = root / STATE_DIR
         self._root = os.fsencode(root)
 
-    def initialize(self, host: Host, cards: list[Card]) -> None:
+    def initialize(self, host: Host, cards: list[Card], models: dict[str, str]) -> None:
+        files.write(self.directory / "models", json.dumps(models))
+        files.write(self.directory / "majors", "{}")
         for name in ("clients", "changes", "harm", "mps", "writes"):
             files.write(self.directory / name, "")
         for card in cards:
@@ -113,6 +116,18 @@ class State:
             os.mkfifo(switch)
             switch.chmod(0o666)
         files.write(self.directory / "host", bytes(host))
+
+    def models(self) -> dict[str, str]:
+        """Every vendor's cards by address. Only NVIDIA's have a slot and a record."""
+        return dict(json.loads((self.directory / "models").read_text()))
+
+    def slots(self) -> dict[str, int]:
+        addresses = (address for address, key in self.models().items() if key in MODELS)
+        return {address: slot for slot, address in enumerate(addresses)}
+
+    def other_majors(self) -> dict[str, int]:
+        """Those of other vendors' modules, by name."""
+        return dict(json.loads((self.directory / "majors").read_text()))
 
     def host(self) -> Host:
         host = Host()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hack.sim import files
+from hack.sim.models import DrmModel, Model
 from hack.sim.state import Card, Host
 
 
@@ -23,16 +24,15 @@ _BRIDGE = Kind(0x8086, 0x347A, 0x060400)
 _DISPLAY = "0000:03:00.0"
 _SWITCH = "0000:05:00.0"
 _FIRST_CARD_GROUP = 100  # above any number that a vfio device gets
-_VOLTA = 5  # the last architecture without SR-IOV
 _MODESET = "module/nvidia_drm/parameters/modeset"
 
 
-def _root_bus(slot: int) -> int:
-    return 0x3A + 0x0C * (slot // 2)  # two cards to a root complex
+def _root_bus(position: int) -> int:
+    return 0x3A + 0x0C * (position // 2)  # two cards to a root complex
 
 
-def address(slot: int) -> str:
-    return f"0000:{_root_bus(slot) + 1 + slot % 2:02x}:00.0"
+def address(position: int) -> str:
+    return f"0000:{_root_bus(position) + 1 + position % 2:02x}:00.0"
 
 
 def device(sys: Path, pci: str) -> Path:
@@ -134,8 +134,9 @@ def add_driver(sys: Path, driver: str) -> None:
     directory = sys / "bus/pci/drivers" / driver
     for name in ("bind", "unbind"):
         files.link(directory / name, sys / WRITES_DIR / f"{name}:{driver}")
-    files.link(directory / "module", sys / "module" / driver)
-    files.link(sys / "module" / driver / f"drivers/pci:{driver}", directory)
+    module = sys / "module" / driver.replace("-", "_")
+    files.link(directory / "module", module)
+    files.link(module / f"drivers/pci:{driver}", directory)
 
 
 def has_driver(sys: Path, driver: str) -> bool:
@@ -162,7 +163,7 @@ def set_driver(sys: Path, pci: str, driver: str | None) -> None:
     files.write(path / "uevent", "\n".join(facts) + "\n")
 
 
-def _add_drm(sys: Path, path: Path, major: int, minors: dict[str, int]) -> None:
+def add_drm_minors(sys: Path, path: Path, major: int, minors: dict[str, int]) -> None:
     for name, minor in minors.items():
         node = path / "drm" / name
         files.write(node / "dev", f"{major}:{minor}\n")
@@ -179,15 +180,15 @@ def drm_minors(host: Host, card: Card) -> dict[str, int]:
 
 
 def add_drm(sys: Path, host: Host, card: Card) -> None:
-    _add_drm(sys, device(sys, card.pci.decode()), host.drm_major, drm_minors(host, card))
+    add_drm_minors(sys, device(sys, card.pci.decode()), host.drm_major, drm_minors(host, card))
 
 
-def remove_drm(sys: Path, card: Card) -> None:
-    path = device(sys, card.pci.decode())
+def remove_drm(sys: Path, pci: str) -> None:
+    path = device(sys, pci)
     files.remove(*(sys / "class/drm" / node.name for node in path.glob("drm/*")), path / "drm")
 
 
-def populate(sys: Path, host: Host, cards: list[Card]) -> None:
+def populate(sys: Path, host: Host, models: list[Model | DrmModel]) -> None:
     """What is there with or without NVIDIA's driver."""
     vendor, product = ("QEMU", "Standard PC (Q35 + ICH9, 2009)") if host.vm else ("Supermicro", "SYS-821GE")
     files.write(sys / "class/dmi/id/sys_vendor", vendor + "\n")
@@ -202,16 +203,19 @@ def populate(sys: Path, host: Host, cards: list[Card]) -> None:
     display = _add_bridge(sys, 0, 0x1C, numa, 1) / _DISPLAY
     _add_function(sys, display, Kind(0x1A03, 0x2000, 0x030000), numa, 1)
     set_driver(sys, _DISPLAY, "ast")
-    _add_drm(sys, display, host.drm_major, {"card0": 0})
+    add_drm_minors(sys, display, host.drm_major, {"card0": 0})
     _add_function(sys, _add_bridge(sys, 0, 0x1D, numa, 2) / _SWITCH, Kind(_NVIDIA, 0x22A3, 0x068000), numa, 2)
 
-    complexes = (len(cards) + 1) // 2
-    for card in cards:
-        numa = -1 if host.vm else card.slot // 2 * 2 // complexes
-        pci, group = card.pci.decode(), _FIRST_CARD_GROUP + card.slot
-        bridge = _add_bridge(sys, _root_bus(card.slot), card.slot % 2, numa, group)
-        _add_function(sys, bridge / pci, Kind(_NVIDIA, card.device_id, 0x030200), numa, group)
-        if card.architecture > _VOLTA:
+    complexes = (len(models) + 1) // 2
+    for position, model in enumerate(models):
+        numa = -1 if host.vm else position // 2 * 2 // complexes
+        pci, group = address(position), _FIRST_CARD_GROUP + position
+        path = _add_bridge(sys, _root_bus(position), position % 2, numa, group) / pci
+        if isinstance(model, DrmModel):
+            _add_function(sys, path, Kind(model.vendor_id, model.device_id, model.pci_class), numa, group)
+            continue
+        _add_function(sys, path, Kind(_NVIDIA, model.device_id, 0x030200), numa, group)
+        if model.architecture != "Volta":  # the last without SR-IOV
             set_virtual_functions(sys, pci, 0)
 
 
