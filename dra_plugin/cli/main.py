@@ -25,8 +25,9 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"gpu-dra {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, about: str, statuses: str = "") -> argparse.ArgumentParser:
-        epilog = f"It changes nothing. Exit status: {statuses}; 2 for wrong usage." if statuses else None
+    def command(name: str, about: str, statuses: str = "", writes: bool = False) -> argparse.ArgumentParser:
+        promise = "" if writes else "It changes nothing. "
+        epilog = f"{promise}Exit status: {statuses}; 2 for wrong usage." if statuses else None
         added = commands.add_parser(name, help=about, description=about, epilog=epilog, allow_abbrev=False)
         if statuses:
             added.add_argument(
@@ -54,6 +55,15 @@ def build_parser() -> argparse.ArgumentParser:
     about = "compare this machine's cards with the simulator's table, for a bug report"
     add_host_options(
         command("compare", about, "0 with no difference, 1 with one, 3 if a card could not be read")
+    )
+    statuses = "0 if it is so now, 1 if that is refused, 3 if the API server could not be used"
+    _add_grant_options(
+        command("grant", "let a namespace use cards", statuses, writes=True),
+        "reserve them: no other namespace may use them",
+    )
+    _add_grant_options(
+        command("revoke", "take a namespace's grants of cards back", statuses, writes=True),
+        "makes no difference: a reservation ends with its grant",
     )
     return parser
 
@@ -89,6 +99,21 @@ def _add_explain_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-n", "--namespace", type=namespace, help="the pod's; else that of the current context"
     )
+    add_option(parser, "kubeconfig", str, None, _KUBECONFIG)
+
+
+def _add_grant_options(parser: argparse.ArgumentParser, exclusive: str) -> None:
+    namespace = _matching(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "a namespace's name")
+    parser.add_argument("namespace", metavar="NAMESPACE", type=namespace, help="its name")
+    parser.add_argument(
+        "--device",
+        metavar="CARD",
+        type=_matching(r".{1,300}", "a card's name"),
+        action="append",
+        required=True,
+        help="a PhysicalGPU's name, or its card's UUID; may be repeated",
+    )
+    parser.add_argument("--exclusive", action="store_true", help=exclusive)
     add_option(parser, "kubeconfig", str, None, _KUBECONFIG)
 
 

@@ -1,1 +1,1 @@
-"""The read-only commands for operators and tenants: list, doctor, explain and compare."""
+"""The commands for operators and tenants. Only grant and revoke change anything."""

@@ -10,7 +10,7 @@ from dra_plugin.model.claims import Json
 
 class Exit(IntEnum):
     OK = 0
-    FOUND = 1  # a fault, a pod without its GPU, a difference
+    FOUND = 1  # a fault, a pod without its GPU, a difference, a refusal
     UNKNOWN = 3  # 2 is argparse's
 
 
@@ -23,6 +23,7 @@ class Report:
     status: Exit
     data: Json
     lines: Sequence[str]
+    complaints: Sequence[str] = ()  # for stderr, in either form of output
 
     def render(self, output: str) -> str:
         if output == "json":
@@ -33,6 +34,12 @@ class Report:
 def printable(text: str) -> str:
     """Tenants write selectors, names and events, and a terminal would obey the controls in them."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def missing_crd(kind: str) -> tuple[str, str]:
+    """The fault and its remedy."""
+    remedy = "Run `kubectl apply -f deploy/helm/gpu-dra/crds`, and upgrade the chart."
+    return f"the cluster lacks the {kind} CRD", remedy
 
 
 def counted(number: int, noun: str) -> str:

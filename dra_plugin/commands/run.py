@@ -9,13 +9,23 @@ import sys
 
 from dra_plugin.commands.report import CannotTell, Exit, Report, printable
 
-_MODULES = {"list": "listing", "doctor": "doctor.command", "explain": "explain.command", "compare": "compare"}
+_MODULES = {
+    "list": "listing",
+    "doctor": "doctor.command",
+    "explain": "explain.command",
+    "compare": "compare",
+    "grant": "grants.command",
+    "revoke": "grants.command",
+}
 
 
 def run(options: argparse.Namespace) -> int:
     logging.disable()  # the report says what the plugin's parts would log
     try:
-        return _write(_report(options), options.output)
+        report = _report(options)
+        for complaint in report.complaints:
+            print(printable(f"gpu-dra {options.command}: {complaint}"), file=sys.stderr)
+        return _write(report, options.output)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     finally:
@@ -32,8 +42,7 @@ def _report(options: argparse.Namespace) -> Report:
         message = str(error)
     except Exception as error:
         message = f"this is a bug, please report it: {error!r}"
-    print(printable(f"gpu-dra {options.command}: {message}"), file=sys.stderr)
-    return Report(Exit.UNKNOWN, {"error": message}, [])
+    return Report(Exit.UNKNOWN, {"error": message}, [], [message])
 
 
 def _write(report: Report, output: str) -> int:

@@ -9,15 +9,25 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 @contextlib.contextmanager
 def serving(kubeconfig, answers, namespace=None):
     """An answer is an object or a status. A POST is echoed, as a dry run with every gate on is."""
+
+    def answer(method, path, body):
+        return answers.get("POST", body) if method == "POST" else answers.get(path, 404)
+
+    with answering(kubeconfig, answer, namespace) as seen:
+        yield seen
+
+
+@contextlib.contextmanager
+def answering(kubeconfig, respond, namespace=None):
+    """`respond` is given one request at a time."""
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.answer(answers.get(self.path.partition("?")[0], 404))
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
+            self.answer(respond(self.command, self.path.partition("?")[0], body))
 
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            self.answer(answers.get("POST", body))
+        do_POST = do_PUT = do_DELETE = do_GET
 
         def answer(self, found):
             seen.append(f"{self.command} {self.path}")
@@ -29,7 +39,10 @@ def serving(kubeconfig, answers, namespace=None):
         def log_message(self, *_):
             pass
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(HTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         content = {
             "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{server.server_port}"}}],
             "contexts": [{"name": "c", "context": {"cluster": "c", "namespace": namespace}}],

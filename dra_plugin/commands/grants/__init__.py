@@ -1,0 +1,1 @@
+"""`gpu-dra grant` and `gpu-dra revoke`."""
