@@ -1,0 +1,1 @@
+"""MetaX cards, whole and as sGPU quotas."""
