@@ -74,6 +74,9 @@ class Quota:
         return f"a quota of {self.percent}% and {self.memory_mib}Mi"
 
 
+Part = Placement | Quota  # what one holding has of a card
+
+
 @dataclass(frozen=True)
 class Card:
     """One reading of a card: what it can do, and the state that it was in.
@@ -143,6 +146,19 @@ class Card:
 
     def instance_at(self, placement: Placement) -> Instance | None:
         return next((i for i in self.instances if i.placement == placement), None)
+
+    def quota_like(self, quota: Quota) -> Quota | None:
+        """As it exists, with its numbers."""
+        return next((found for found in self.quotas if found == quota), None)
+
+    def has_room_for(self, quota: Quota) -> bool:
+        quotas = (*self.quotas, quota)
+        return (
+            self.quota_limits is not None
+            and len(quotas) <= self.quota_limits.count
+            and sum(each.percent for each in quotas) <= 100
+            and sum(each.memory_mib for each in quotas) <= self.whole.memory_mib
+        )
 
     def pids_on(self, placement: Placement) -> tuple[int, ...]:
         """The processes on exactly this placement."""

@@ -1,11 +1,15 @@
 """Makes a card match a goal, from whatever state it is in. Running it again changes nothing."""
 
+import contextlib
 from collections.abc import Callable, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-from partition.cards import Card, Placement
+from partition.cards import Card, Part, Placement, Quota
 from partition.errors import Busy, HardwareError, ModeFixed, Unreachable
 from partition.vendor import Vendor
+
+P = TypeVar("P", Placement, Quota)
 
 
 @dataclass(frozen=True)
@@ -14,13 +18,19 @@ class Goal:
     unwanted: Set[Placement] = frozenset()
     pinned: bool = False  # the operator forbids every change
     restore_mode: bool | None = None  # the mode to return to, once the card is empty
+    quotas: Set[Quota] = frozenset()
+    unwanted_quotas: Set[Quota] = frozenset()
+
+    def changes_mode(self, card: Card) -> bool:
+        modes = {placement.is_partition for placement in self.wanted} | ({True} if self.quotas else set())
+        return not self.pinned and (not card.partitioned) in modes
 
 
 @dataclass
 class Outcome:
     card: Card
     # By placement, so that one tenant's trouble does not fail another's call.
-    failures: dict[Placement, HardwareError] = field(default_factory=dict)
+    failures: dict[Part, HardwareError] = field(default_factory=dict)
     restore_failure: HardwareError | None = None
 
 
@@ -43,7 +53,7 @@ def converge(vendor: Vendor, card: Card, goal: Goal) -> Outcome:
     outcome = Outcome(card)
     frozen = goal.pinned or card.layout_fixed
 
-    def attempt(step: Callable[[Outcome, Vendor, Placement, Goal], None], placement: Placement) -> None:
+    def attempt(step: Callable[[Outcome, Vendor, P, Goal], None], placement: P) -> None:
         silent = next((e for e in outcome.failures.values() if isinstance(e, Unreachable)), None)
         if silent:  # each further call could take a whole deadline
             outcome.failures[placement] = silent
@@ -59,9 +69,14 @@ def converge(vendor: Vendor, card: Card, goal: Goal) -> Outcome:
     for placement in sorted(goal.wanted, key=str):
         if not is_provided(outcome.card, placement):
             attempt(_provide, placement)
+    for quota in sorted(goal.unwanted_quotas - goal.quotas, key=repr):
+        attempt(_remove_quota, quota)
+    for quota in sorted(goal.quotas - set(outcome.card.quotas), key=repr):
+        attempt(_provide_quota, quota)
 
     card, mode = outcome.card, goal.restore_mode
-    free = not (frozen or goal.wanted or outcome.failures or card.instances or card.pids)
+    is_empty = not (card.instances or card.quotas or card.pids)
+    free = is_empty and not (frozen or goal.wanted or goal.quotas or outcome.failures)
     if mode is not None and free and not is_in_mode(card, mode):
         try:
             outcome.card = vendor.set_partitioned(card, mode)
@@ -82,10 +97,44 @@ def _remove(outcome: Outcome, vendor: Vendor, placement: Placement, _goal: Goal)
 def _provide(outcome: Outcome, vendor: Vendor, placement: Placement, goal: Goal) -> None:
     for victim in _evictions(outcome.card, placement, goal):
         _remove(outcome, vendor, victim, goal)
+    if goal.quotas:
+        raise HardwareError(f"{placement} on card {outcome.card.address} conflicts with quotas that are held")
+    for quota in outcome.card.quotas:
+        outcome.card = vendor.remove_quota(outcome.card, quota)
     if outcome.card.partitioned != placement.is_partition:
         outcome.card = vendor.set_partitioned(outcome.card, placement.is_partition)
     if placement.is_partition:
         outcome.card = vendor.create(outcome.card, placement)
+
+
+def _remove_quota(outcome: Outcome, vendor: Vendor, quota: Quota, _goal: Goal) -> None:
+    if found := outcome.card.quota_like(quota):
+        outcome.card = vendor.remove_quota(outcome.card, found)
+    else:
+        _remove_unnamed(outcome, vendor, quota)
+
+
+def _remove_unnamed(outcome: Outcome, vendor: Vendor, quota: Quota) -> None:
+    """What a creation that was cut short has left. One that is in use is somebody else's."""
+    if found := outcome.card.quota_like(replace(quota, name="")):
+        with contextlib.suppress(Busy):
+            outcome.card = vendor.remove_quota(outcome.card, found)
+
+
+def _provide_quota(outcome: Outcome, vendor: Vendor, quota: Quota, goal: Goal) -> None:
+    if goal.pinned:
+        raise HardwareError(f"the layout of card {outcome.card.address} is pinned by the operator")
+    if not outcome.card.partitioned:
+        _require_idle(outcome.card, outcome.card.whole)
+        outcome.card = vendor.set_partitioned(outcome.card, True)
+    _remove_unnamed(outcome, vendor, quota)
+    for other in outcome.card.quotas:
+        if other not in goal.quotas and not outcome.card.has_room_for(quota):
+            with contextlib.suppress(Busy):
+                outcome.card = vendor.remove_quota(outcome.card, other)
+    if not outcome.card.has_room_for(quota):
+        raise Busy(f"quotas that are in use leave no room for {quota} on card {outcome.card.address}")
+    outcome.card = vendor.create_quota(outcome.card, quota)
 
 
 def _evictions(card: Card, placement: Placement, goal: Goal) -> list[Placement]:

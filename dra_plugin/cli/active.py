@@ -43,7 +43,7 @@ class Active:
         self._limit_socket = state_dir / "limit.sock"
         self._limit_server: UnixServer | None = None
         self._vendors = all_vendors(host, cdi_hook, has_limit_hook=limit_hook is not None)
-        cluster = KubeCluster(api, name, _policy(options))
+        cluster = self._cluster = KubeCluster(api, name, _policy(options))
         self.publisher = Publisher(api, name, cluster)
         self._physical_gpus = PhysicalGpus(api, name, cluster)
         settings = Settings(
@@ -75,7 +75,13 @@ class Active:
             node.offers_published()
             self._physical_gpus.wake()  # they wait for the first publishing
 
+        def grants_changed() -> None:
+            self.publisher.wake()
+            node.verdicts.wake.set()
+
         node.start(loops)
+        self._cluster.grants.changed = grants_changed
+        loops.start("grant watch", lambda: self._cluster.grants.follow(loops.stopping))
         self.publisher.start(loops, offers, stored)
         self._physical_gpus.start(
             loops, lambda: node.status().cards if self.publisher.has_published else None

@@ -14,10 +14,12 @@ from kubernetes import client, config
 from dra_plugin import __version__
 from dra_plugin.kube import protobuf
 from dra_plugin.model.claims import Json
+from dra_plugin.model.physical_gpu import API_VERSION
 
 RESOURCES = "/apis/resource.k8s.io/v1"
 CLAIMS = f"{RESOURCES}/resourceclaims"
-GPU_GRANTS = "/apis/gpu.deckhouse.io/v1alpha1/gpugrants"
+GPU_GRANTS = f"/apis/{API_VERSION}/gpugrants"
+PHYSICAL_GPUS = f"/apis/{API_VERSION}/physicalgpus"
 
 _TIMEOUT_S = 10.0
 _PAGE_SIZE = 500

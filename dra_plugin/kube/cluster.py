@@ -1,9 +1,11 @@
 """What the plugin needs of the cluster: claims, its own Node, the terms that follow, and events."""
 
+import contextlib
 import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from http import HTTPStatus
 from typing import TypeVar
 
@@ -11,6 +13,7 @@ from dra_plugin import metrics
 from dra_plugin.kube.api import CLAIMS, RESOURCES, Api, ApiError
 from dra_plugin.kube.claim_status import write_verdict
 from dra_plugin.kube.events import Events
+from dra_plugin.kube.grants import GrantWatch
 from dra_plugin.kube.probe import probe_terms
 from dra_plugin.kube.watch import Backoff
 from dra_plugin.model.allocations import Allocation
@@ -36,6 +39,7 @@ _MISSING_WITHOUT = {
 class KubeCluster:
     def __init__(self, api: Api, node: str, policy: Policy) -> None:
         self.node_uid = ""
+        self.grants = GrantWatch(api, node, policy.access.required)
         self._api = api
         self._node = node
         self._policy = policy
@@ -68,7 +72,11 @@ class KubeCluster:
     def terms(self, deadline: Deadline) -> Terms:
         if not self._learnt.wait(deadline.left):
             raise Refusal(Reason.UNAVAILABLE, "the plugin has not reached the API server since it started")
-        return self._terms
+        access = self.grants.access
+        if access.is_blind and deadline.left:  # the watch may only be pausing, after an outage
+            with contextlib.suppress(ApiError):
+                access = self.grants.read()
+        return replace(self._terms, policy=replace(self._terms.policy, access=access))
 
     def learn(self) -> Terms:
         """Ask the API server again."""
@@ -76,6 +84,7 @@ class KubeCluster:
         self.node_uid = metadata["uid"]
         self._labels = metadata.get("labels", {})
         policy, problems = self._policy.with_labels(self._labels)
+        self.grants.read_first()
         terms = self._terms = probe_terms(self._api, self._node, self.node_uid, policy)
         self._learnt.set()
 
@@ -91,7 +100,7 @@ class KubeCluster:
             log.warning("%s", message)
             self.tell_node(reason, message)
         self._warned = warnings
-        return terms
+        return self.terms(Deadline(0))
 
     def set_verdict(self, allocation: Allocation, refusal: Refusal | None) -> bool:
         return write_verdict(self._api, allocation, refusal)

@@ -8,20 +8,19 @@ from collections.abc import Callable, Sequence
 from http import HTTPStatus
 
 from dra_plugin import metrics
-from dra_plugin.kube.api import Api, ApiError
+from dra_plugin.kube.api import PHYSICAL_GPUS, Api, ApiError
 from dra_plugin.kube.cluster import KubeCluster
 from dra_plugin.kube.events import timestamp
 from dra_plugin.kube.watch import Backoff, follow_metadata
 from dra_plugin.model.claims import Json
 from dra_plugin.model.names import DRIVER
-from dra_plugin.model.physical_gpu import API_VERSION, NODE_LABEL, node_label, physical_gpu
+from dra_plugin.model.physical_gpu import of_node, physical_gpu
 from dra_plugin.model.refusal import Refusal
 from dra_plugin.model.status import CardStatus
 from dra_plugin.threads import Deadline, Loops
 
 log = logging.getLogger(__name__)
 
-PHYSICAL_GPUS = f"/apis/{API_VERSION}/physicalgpus"
 _SETTLE_S = 1.0  # nothing waits for these objects, so a burst of claims costs one write a second
 _LONGEST_PAUSE_S = 60.0
 
@@ -33,7 +32,7 @@ class PhysicalGpus:
         self._api = api
         self._node = node
         self._cluster = cluster
-        self._selector = {"labelSelector": f"{NODE_LABEL}={node_label(node)}"}
+        self._selector = of_node(node)
         self._wake = threading.Event()
         self._stale = threading.Event()
         self._events: queue.SimpleQueue[tuple[str, str | None]] = queue.SimpleQueue()
@@ -90,6 +89,7 @@ class PhysicalGpus:
             self._stored = {}
             for item in self._api.items(PHYSICAL_GPUS, self._selector):
                 self._note(item)
+            self._cluster.grants.note_cards(self._stored.values())
 
     def _sync(self, cards: Sequence[CardStatus]) -> None:
         terms = self._cluster.terms(Deadline(0))
@@ -105,6 +105,7 @@ class PhysicalGpus:
         for name in self._stored.keys() - wanted.keys():
             if self._stored[name].get("spec", {}).get("nodeName") == self._node:
                 self._delete(name)
+        self._cluster.grants.note_cards(self._stored.values())
 
     def _delete(self, name: str) -> None:
         try:

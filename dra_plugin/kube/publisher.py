@@ -13,7 +13,7 @@ from dra_plugin.kube.slices import SLICES, SliceWriter, slice_selector
 from dra_plugin.kube.watch import Backoff, follow_metadata
 from dra_plugin.model.claims import Json
 from dra_plugin.model.offers import CardOffers
-from dra_plugin.model.slices import slice_contents
+from dra_plugin.model.slices import no_gpu_contents, slice_contents
 from dra_plugin.model.terms import OFFERS_LABEL, PIN_LABEL, VFIO_READY_LABEL, Terms
 from dra_plugin.threads import Deadline, Loops
 
@@ -98,7 +98,7 @@ class Publisher:
         cards = offers(terms)
         if cards is None or cards == self._published:
             return cards is not None
-        contents = slice_contents(cards, terms.layout)
+        contents = slice_contents(cards, terms.layout) | no_gpu_contents(terms)
         # An update keeps the fields of a gate that has been turned off; a new slice would lose them.
         if not self._writer.has_all(contents) and self._cluster.learn() != terms:
             self._distrust()

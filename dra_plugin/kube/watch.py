@@ -54,8 +54,12 @@ def follow_objects(
     on_list: Callable[[Iterable[Json]], None],
     on_change: Callable[[Json, bool], None],
     stopping: threading.Event,
+    on_failure: Callable[[ApiError], None] = lambda _: None,
 ) -> None:
-    """`on_list` gets all that there are, at first and after a gap. True means deleted."""
+    """`on_list` gets all that there are, at first and after a gap. True means deleted.
+
+    `on_failure` is called when a list or a watch cannot be started, not when a watch only breaks.
+    """
 
     def resume(version: str) -> tuple[str, Iterator[Json]]:
         if not version:
@@ -65,7 +69,14 @@ def follow_objects(
             on_list(item for page in itertools.chain([first], pages) for item in page.get("items") or [])
         return version, api.watch(path, {**selector, "resourceVersion": version}, metadata_only=False)
 
-    _follow(path, resume, lambda change, item: on_change(item, change == "DELETED"), stopping)
+    def resume_or_tell(version: str) -> tuple[str, Iterator[Json]]:
+        try:
+            return resume(version)
+        except ApiError as error:
+            on_failure(error)
+            raise
+
+    _follow(path, resume_or_tell, lambda change, item: on_change(item, change == "DELETED"), stopping)
 
 
 def _follow(
@@ -77,7 +88,7 @@ def _follow(
     """`resume` is given the last version seen, or none after a gap."""
     resource = path.rpartition("/")[2]
     backoff = Backoff()
-    version = ""
+    version = complaint = ""
     while not stopping.is_set():
         try:
             version, events = resume(version)
@@ -86,8 +97,10 @@ def _follow(
                 if event["type"] != "BOOKMARK":
                     on_event(event["type"], event["object"])
                 backoff.reset()
+                complaint = ""
         except ApiError as error:
             metrics.WATCH_ERRORS.labels(resource).inc()
-            log.warning("The watch of %s starts again: %s", resource, error)
-            version = ""
+            if str(error) != complaint:
+                log.warning("The watch of %s starts again: %s", resource, error)
+            version, complaint = "", str(error)
         stopping.wait(backoff.next())

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dra_plugin.model.claims import ClaimRef, Json, ref_of, results_of
+from dra_plugin.model.claims import ClaimRef, Json, all_results_of, ref_of, results_of
 from dra_plugin.model.devices import BINDING_FAILED, READY
 from dra_plugin.model.names import DRIVER
 from dra_plugin.model.refusal import Reason, Refusal
@@ -14,7 +14,7 @@ class Allocation:
 
     @classmethod
     def on(cls, pool: str, claim: Json) -> "Allocation | None":
-        return cls(claim) if any(result["pool"] == pool for result in results_of(claim)) else None
+        return cls(claim) if any(result["pool"] == pool for result in all_results_of(claim)) else None
 
     @property
     def ref(self) -> ClaimRef:
@@ -31,7 +31,7 @@ class Allocation:
     @property
     def identity(self) -> tuple[object, ...]:
         """A claim keeps its UID when it is allocated again."""
-        return self.timestamp, *((r["device"], r.get("shareID")) for r in results_of(self.claim))
+        return self.timestamp, *((r["device"], r.get("shareID")) for r in all_results_of(self.claim))
 
     @property
     def awaited(self) -> list[Json]:

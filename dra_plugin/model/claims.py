@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dra_plugin.model.config import Config, MigDeviceConfig, parse_config
+from dra_plugin.model.fallbacks import Fallback
 from dra_plugin.model.holdings import Holding
-from dra_plugin.model.names import DRIVER, card_address
+from dra_plugin.model.names import DRIVER, card_address, is_no_gpu
 from dra_plugin.model.refusal import Reason, Refusal, quoted
 
 Json = dict[str, Any]
@@ -47,14 +48,23 @@ def holdings_of(ref: ClaimRef, claim: Json | None, pool: str, keep: bool = False
         raise Refusal(Reason.CLAIM_GONE, f"claim {ref} no longer exists")
     if claim["metadata"]["uid"] != ref.uid:
         raise Refusal(Reason.CLAIM_GONE, f"claim {ref} was deleted, and another now has its name")
-    results = results_of(claim)
-    if not results:
+    if not all_results_of(claim):
         raise Refusal(Reason.CLAIM_GONE, f"claim {ref} has no device of {DRIVER} allocated")
-    return tuple(_holding(result, pool, keep) for result in results)
+    return tuple(_holding(result, pool, keep) for result in results_of(claim))
+
+
+def all_results_of(claim: Json) -> list[Json]:
+    return [result for result in _allocated(claim, "results") if result["driver"] == DRIVER]
 
 
 def results_of(claim: Json) -> list[Json]:
-    return [result for result in _allocated(claim, "results") if result["driver"] == DRIVER]
+    """Those on cards."""
+    return [result for result in all_results_of(claim) if not is_no_gpu(result["device"])]
+
+
+def fallbacks_of(claim: Json) -> tuple[Fallback, ...]:
+    results = (result for result in all_results_of(claim) if is_no_gpu(result["device"]))
+    return tuple(Fallback(r["request"], r["device"], r.get("shareID") or "") for r in results)
 
 
 def ref_of(claim: Json) -> ClaimRef:
@@ -69,11 +79,11 @@ def name_in_pod(claim: Json) -> str:
     return str(name if _LABEL.fullmatch(name) else metadata["name"])
 
 
-def still_holds(ref: ClaimRef, claim: Json | None, pool: str, holdings: Sequence[Holding]) -> bool:
+def still_holds(ref: ClaimRef, claim: Json | None, pool: str, holdings: Sequence[Holding | Fallback]) -> bool:
     """Whether the API server still has any of these devices allocated to this very claim."""
     if claim is None or claim["metadata"]["uid"] != ref.uid:
         return False
-    allocated = {(r["pool"], r["device"], r.get("shareID") or "") for r in results_of(claim)}
+    allocated = {(r["pool"], r["device"], r.get("shareID") or "") for r in all_results_of(claim)}
     return any((pool, holding.device, holding.share_id) in allocated for holding in holdings)
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from dra_plugin.model.claims import Json
+from dra_plugin.model.grants import FILTER_ATTRIBUTE, grant_filter
 from dra_plugin.model.holdings import enforcement
-from dra_plugin.model.names import DRIVER, MEMORY, SHARE_PERCENT, card_name, device_name
+from dra_plugin.model.names import DRIVER, MEMORY, QUOTAS, SHARE_PERCENT, Strategy, card_name, device_name
 from dra_plugin.model.offers import Offer
 from dra_plugin.model.quantity import format_mib
 from partition.cards import Card
@@ -12,6 +13,8 @@ from partition.cards import Card
 READY = "Ready"
 BINDING_FAILED = "BindingFailed"
 FAILED_TAINT = {"key": f"{DRIVER}/failed", "effect": "NoExecute"}
+
+NO_CARD = {key: {"string": "none"} for key in ("vendor", "computeAPI", "deviceType")}
 
 _MAX_ATTRIBUTE_BYTES = 64
 _OPEN = {
@@ -30,8 +33,14 @@ def device(card: Card, offer: Offer) -> Json:
     }
     if offer.strategy:
         fields["allowMultipleAllocations"] = True
+        limits = card.quota_limits if offer.strategy is Strategy.QUOTA else None
         # A default cannot depend on the other capacity, so the plugin reserves the implied memory itself.
-        memory["requestPolicy"] = {"default": "0", "validRange": {"min": "0", "step": "1Mi"}}
+        if offer.placement.memory_mib:  # a card that does not tell its size can have no range
+            step = format_mib(limits.memory_step_mib if limits else 1)
+            memory["requestPolicy"] = {"default": "0", "validRange": {"min": "0", "step": step}}
+        if limits:
+            one_each = {"default": "1", "validValues": ["1"]}
+            fields["capacity"][QUOTAS] = {"value": str(limits.count), "requestPolicy": one_each}
         fields["capacity"][SHARE_PERCENT] = _CLOSED if offer.closed else _OPEN
     if offer.checked_before_bind:
         fields |= {"bindingConditions": [READY], "bindingFailureConditions": [BINDING_FAILED]}
@@ -58,10 +67,14 @@ def counters(amounts: Mapping[str, int]) -> Json:
 
 def attributes(card: Card, offer: Offer) -> Json:
     placement = offer.placement
+    technology, profile = card.partition_technology, placement.profile
+    if card.quota_limits and offer.strategy is Strategy.QUOTA:
+        # With no profile, a selector that reads that of every partition would fail, and stop its claim.
+        technology, profile = card.quota_limits.technology, "quota"
     values = {
         "vendor": card.vendor,
         "computeAPI": card.compute_api,
-        "deviceType": "partition" if placement.is_partition else "physical",
+        "deviceType": "partition" if profile else "physical",
         "productName": card.product_name,
         "architecture": card.architecture,
         "driverVersion": card.driver_version,  # no semver: 535.104.05 has a leading zero
@@ -70,13 +83,14 @@ def attributes(card: Card, offer: Offer) -> Json:
         "bareMetal": card.bare_metal,
         "virtual": card.virtual,
         "mpsSupported": card.mps_supported,
-        "platform": "native",
+        "platform": card.platform,
         "videoEncode": placement.video_encode,
-        "partitionTechnology": card.partition_technology if placement.is_partition else None,
-        "partitionProfile": placement.profile,
+        "partitionTechnology": technology if profile else None,
+        "partitionProfile": profile,
         "sharingStrategy": offer.strategy,
         "memoryEnforcement": offer.strategy and enforcement(card, placement, offer.strategy),
         "heldBy": offer.held_by,
+        FILTER_ATTRIBUTE: None if offer.granted is None else grant_filter(offer.granted),
         "resource.kubernetes.io/pcieRoot": card.pci.pcie_root,
         "resource.kubernetes.io/pciBusID": card.address,
         "resource.kubernetes.io/numaNode": card.pci.numa_node,

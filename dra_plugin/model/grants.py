@@ -3,7 +3,7 @@
 import base64
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -111,7 +111,8 @@ class Access:
         )
 
 
-def grant_filter(namespaces: Set[str]) -> str:
+@functools.lru_cache(maxsize=64)
+def grant_filter(namespaces: frozenset[str]) -> str:
     bits = {bit for namespace in namespaces for bit in _bits(namespace)}
     number = sum(1 << (_FILTER_BYTES * 8 - 1 - bit) for bit in bits)
     return base64.b64encode(number.to_bytes(_FILTER_BYTES)).decode()

@@ -1,16 +1,17 @@
 """What a claim holds. These are stored in claim records, so a new field needs a default."""
 
+import hashlib
 from dataclasses import dataclass
 from enum import StrEnum
 
-from dra_plugin.model.names import Strategy, card_name, split_offer_name
-from partition.cards import Card, Placement
+from dra_plugin.model.names import Strategy, card_name, placement_named, split_offer_name
+from partition.cards import Card, Part, Placement, Quota
 
-HOLDING_KINDS = ("card", "mig", "mps", "ts", "vfio")
+HOLDING_KINDS = ("card", "mig", "mps", "ts", "vfio", "sgpu")
 
 
 class Enforcement(StrEnum):
-    HARD = "hard"  # by the driver, on the container's cgroup
+    HARD = "hard"  # by the driver, on the container's cgroup or its quota
     VOLUNTARY = "voluntary"  # by variables that the workload could unset
     NONE = "none"
 
@@ -102,7 +103,16 @@ class Holder:
         return self.uid, *(holding.identity for holding in self.holdings)
 
 
+def part_of(card: Card, uid: str, holding: Holding) -> Part | None:
+    """What must exist on the card for a claim's holding. A quota is found again by its name alone."""
+    if holding.offered_strategy is not Strategy.QUOTA:
+        return placement_named(card, holding.device)
+    digest = hashlib.sha256(f"{uid} {holding.request} {holding.share_id}".encode()).hexdigest()
+    usage = holding.usage
+    return Quota(f"dra-{digest[:24]}", usage.percent, usage.memory_mib) if usage else None
+
+
 def enforcement(card: Card, placement: Placement, strategy: Strategy | None) -> Enforcement:
-    if card.limits_memory and not placement.is_partition:
+    if strategy is Strategy.QUOTA or (card.limits_memory and not placement.is_partition):
         return Enforcement.HARD
     return Enforcement.VOLUNTARY if strategy is Strategy.MPS and card.mps_supported else Enforcement.NONE

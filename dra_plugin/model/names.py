@@ -10,6 +10,7 @@ from partition.cards import Card, Placement
 DRIVER = "gpu.deckhouse.io"
 MEMORY = f"{DRIVER}/memory"
 SHARE_PERCENT = "sharePercent"
+QUOTAS = f"{DRIVER}/quotas"
 GENERATED_CLAIMS = f"{DRIVER}/claims"  # a label and an annotation of the pods that the webhook has rewritten
 NO_GPU = "no-gpu"  # the device of a pod that starts without a card
 NO_GPU_CLASS = f"{NO_GPU}.{DRIVER}"
@@ -50,6 +51,10 @@ def split_offer_name(device: str) -> tuple[str, Strategy | None]:
     """The name of the offer's placement, and the strategy by which it is shared."""
     placement, _, suffix = device.rpartition("-")
     return (placement, Strategy(suffix)) if suffix in tuple(Strategy) else (device, None)
+
+
+def is_no_gpu(device: str) -> bool:
+    return bool(re.fullmatch(rf"{NO_GPU}(-[0-9]{{1,3}})?", device))
 
 
 def card_address(device: str) -> str | None:

@@ -21,6 +21,7 @@ class Offer:
     held_by: str | None = None
     checked_before_bind: bool = False
     evicts: bool = False  # tainted, so that its pods are deleted
+    granted: frozenset[str] | None = None  # the namespaces that may use it, if not all may
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ def offers_of(
     # A process outside every instance takes the whole card, unless it is the card's own tenant.
     taken = bool(card.pids) and card.whole not in held
     possible = set(_possible(card, terms))
+    granted = terms.policy.access.namespaces(card.address)
+    only_user = next(iter(granted)) if granted and len(granted) == 1 else None
 
     def has_failed(placement: Placement) -> bool:
         return any(fault.affects(card, placement) for fault in faults)
@@ -55,7 +58,12 @@ def offers_of(
         # Blocking an allocated offer would overdraw its counters and stop the whole card.
         if (placement, strategy) in holders:
             return False
-        if taken or has_failed(placement) or card.rivals(placement, busy | uncounted):
+        if (
+            taken
+            or card.address in closed
+            or has_failed(placement)
+            or card.rivals(placement, busy | uncounted)
+        ):
             return True
         # An engine can run out through shares and exclusive holdings together.
         return not uncounted.isdisjoint(card.rivals(placement, held))
@@ -70,16 +78,23 @@ def offers_of(
         failed = has_failed(placement)
         # Only held offers: a tainted one that the scheduler passes over can hide its neighbours.
         evicts = bool(holder) and failed and terms.policy.evict and terms.taints
-        offer = Offer(placement, strategy, is_blocked(placement, strategy), evicts=evicts)
+        offer = Offer(
+            placement,
+            strategy,
+            is_blocked(placement, strategy),
+            held_by=only_user,
+            checked_before_bind=terms.binding_conditions and (strategy is not None or granted is not None),
+            evicts=evicts,
+            granted=granted,
+        )
         if strategy:
             offer = replace(
                 offer,
                 closed=not allowed
                 or failed
                 or not in_service
-                or device_name(card, placement, strategy) in closed,
-                held_by=holder.namespace if holder and not terms.policy.allow_cross_namespace else None,
-                checked_before_bind=terms.binding_conditions,
+                or not closed.isdisjoint((card.address, device_name(card, placement, strategy))),
+                held_by=holder.namespace if holder and not terms.policy.allow_cross_namespace else only_user,
             )
         if evicts or not (offer.blocked and terms.layout is Layout.PLAIN):
             offers.append(offer)
@@ -91,6 +106,7 @@ def offers_of(
         partitioned=False,
         partitioned_after_reset=False,
         instances=(),
+        quotas=(),
         pids=(),
         passed_through=False,
     )
@@ -113,6 +129,8 @@ def _possible(card: Card, terms: Terms) -> list[Placement]:
     if terms.static or card.layout_fixed:
         if not card.partitioned:
             return [card.whole]
+        if card.quotas:
+            return []
         if card.instances or terms.policy.pinned or card.mode_fixed:
             return [i.placement for i in card.instances if i.compute_id is not None]
         return [card.whole]  # an empty card can still be switched back for a claim

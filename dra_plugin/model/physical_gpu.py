@@ -17,6 +17,11 @@ def node_label(node: str) -> str:
     return node if len(node) <= 63 else shortened(node, _MAX_NODE_IN_LABEL)
 
 
+def of_node(node: str) -> dict[str, str]:
+    """The query for a node's PhysicalGPUs."""
+    return {"labelSelector": f"{NODE_LABEL}={node_label(node)}"}
+
+
 def physical_gpu(node: str, node_uid: str, status: CardStatus, terms: Terms) -> Json:
     """Its conditions have no times yet."""
     card = status.card

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dra_plugin.model.holdings import Holder, Holding
-from dra_plugin.model.names import placement_named
+from dra_plugin.model.names import Strategy, placement_named
 from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.model.terms import Policy
 from partition.cards import Card, Placement
@@ -47,6 +47,9 @@ class Board:
     def seats(self, address: str) -> Sequence[Seat]:
         return self._seats[address]
 
+    def objection(self, address: str, namespace: str) -> str | None:
+        return self._policy.access.objection(address, namespace)
+
     def admit(self, holder: Holder) -> Conflict | None:
         """Seat the whole claim, or none of it."""
         conflict = self.conflict(holder)
@@ -56,6 +59,9 @@ class Board:
 
     def conflict(self, holder: Holder) -> Conflict | None:
         wanted = self._wanted(holder)
+        for new in wanted:
+            if objection := self.objection(new.holding.card, holder.namespace):
+                return Conflict(Reason.NOT_GRANTED, objection, new.holding, ())
         for index, new in enumerate(wanted):
             address = new.holding.card
             seats = [*self._seats[address], *(s for s in wanted[:index] if s.holding.card == address)]
@@ -63,7 +69,7 @@ class Board:
             peers = [s for s in seats if is_share and s.holding.device == new.holding.device]
             others = [s for s in seats if not is_share or s.holding.device != new.holding.device]
             conflict = _overlap(self.cards[address], new, others) or self._disagreement(new, peers)
-            if conflict := conflict or _overbooking(new, peers):
+            if conflict := conflict or _overbooking(self.cards[address], new, peers):
                 return conflict
         return None
 
@@ -116,10 +122,13 @@ def _overlap(card: Card, new: Seat, others: Sequence[Seat]) -> Conflict | None:
     return Conflict(Reason.DEVICE_CONFLICT, message, new.holding, winners)
 
 
-def _overbooking(new: Seat, peers: Sequence[Seat]) -> Conflict | None:
+def _overbooking(card: Card, new: Seat, peers: Sequence[Seat]) -> Conflict | None:
     usage = new.holding.usage
     if usage is None:
         return None
+    if usage.strategy is Strategy.QUOTA and card.quota_limits and len(peers) >= card.quota_limits.count:
+        message = f"has all of its {card.quota_limits.count} quotas in use; the pod runs once one is free"
+        return Conflict(Reason.DEVICE_CONFLICT, message, new.holding, peers)
     reserved = [seat.holding.usage for seat in peers if seat.holding.usage]
     free_percent = 100 - sum(other.percent for other in reserved)
     if usage.percent > free_percent:

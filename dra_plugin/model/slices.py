@@ -4,15 +4,16 @@ import math
 from collections.abc import Sequence
 
 from dra_plugin.model.claims import Json
-from dra_plugin.model.devices import counted_device, counter_set, device
-from dra_plugin.model.names import card_name
+from dra_plugin.model.devices import NO_CARD, counted_device, counter_set, device
+from dra_plugin.model.names import NO_GPU, card_name
 from dra_plugin.model.offers import CardOffers
-from dra_plugin.model.slices_1_34 import combined_slice, order_without_pads
-from dra_plugin.model.terms import Layout
+from dra_plugin.model.slices_1_34 import combined_slice, order_without_pads, padded_slice
+from dra_plugin.model.terms import Layout, Terms
 
 _MAX_DEVICES = 128
 _MAX_COUNTED_DEVICES = 64  # or tainted ones
 _MAX_COUNTER_SETS = 8
+_MAX_PODS = 110  # the kubelet's default
 
 
 def slice_contents(cards: Sequence[CardOffers], layout: Layout) -> dict[str, Json]:
@@ -30,6 +31,21 @@ def slice_contents(cards: Sequence[CardOffers], layout: Layout) -> dict[str, Jso
         devices = [counted_device(offered.card, offer) for offer in offered.offers]
         contents |= _spread(card_name(offered.card.address), "devices", devices, _MAX_COUNTED_DEVICES)
     return contents
+
+
+def no_gpu_contents(terms: Terms) -> dict[str, Json]:
+    """What an optional pod gets in place of a card. Where no device can be shared there are many."""
+    if not terms.policy.optional:
+        return {}
+    entry = {"name": NO_GPU, "attributes": NO_CARD | {"noGPU": {"bool": True}}}
+    if not terms.can_share:
+        return {
+            NO_GPU: {"devices": [entry, *(entry | {"name": f"{NO_GPU}-{n}"} for n in range(1, _MAX_PODS))]}
+        }
+    devices = [entry | {"allowMultipleAllocations": True}]
+    return {
+        NO_GPU: padded_slice(NO_GPU, [], devices) if terms.layout is Layout.COMBINED else {"devices": devices}
+    }
 
 
 def _spread(key: str, field: str, items: list[Json], limit: int) -> dict[str, Json]:

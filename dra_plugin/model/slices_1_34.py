@@ -10,7 +10,7 @@ its own counter, so that nobody can have it.
 from collections.abc import Sequence
 
 from dra_plugin.model.claims import Json
-from dra_plugin.model.devices import counted_device, counter_set, counters
+from dra_plugin.model.devices import NO_CARD, counted_device, counter_set, counters
 from dra_plugin.model.names import MEMORY, SHARE_PERCENT, card_name
 from dra_plugin.model.offers import CardOffers, Offer
 from partition.cards import Card
@@ -20,12 +20,17 @@ _MAX_DEVICES_IN_CLAIM = 32
 
 def combined_slice(offered: CardOffers) -> Json:
     card = offered.card
-    pads = "pad" + card_name(card.address).removeprefix("gpu")
+    devices = [counted_device(card, offer) for offer in offered.offers]
+    return padded_slice(card_name(card.address).removeprefix("gpu-"), [counter_set(card)], devices)
+
+
+def padded_slice(key: str, counter_sets: Sequence[Json], devices: Sequence[Json]) -> Json:
+    pads = f"pad-{key}"
     return {
-        "sharedCounters": [counter_set(card), {"name": pads, "counters": counters({"pad": 1})}],
+        "sharedCounters": [*counter_sets, {"name": pads, "counters": counters({"pad": 1})}],
         "devices": [
             *(_pad(f"{pads}-{number}", pads) for number in range(_MAX_DEVICES_IN_CLAIM)),
-            *(counted_device(card, offer) for offer in offered.offers),
+            *devices,
         ],
     }
 
@@ -40,7 +45,7 @@ def order_without_pads(cards: Sequence[CardOffers]) -> list[tuple[Card, Offer]]:
 def _pad(name: str, counter_set_name: str) -> Json:
     return {
         "name": name,
-        "attributes": {key: {"string": "none"} for key in ("vendor", "computeAPI", "deviceType")},
+        "attributes": NO_CARD,
         "capacity": {MEMORY: {"value": "1Pi"}, SHARE_PERCENT: {"value": "100"}},
         "consumesCounters": [{"counterSet": counter_set_name, "counters": counters({"pad": 2})}],
     }

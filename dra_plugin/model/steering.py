@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from dra_plugin.model.holdings import Holder
 from dra_plugin.model.names import placement_named
+from dra_plugin.model.refusal import Reason
 from dra_plugin.model.rules import Board, Seat
 from dra_plugin.model.usage import implied_memory_mib
 
@@ -25,7 +26,10 @@ def steering_ends(allocated: float, deallocated: float | None) -> float:
 
 
 def offers_to_close(board: Board, refused: Holder) -> set[str]:
-    """Every shared offer in use that would refuse the claim too: it would try them one by one."""
+    """Every shared offer in use that would refuse the claim too: it would try them one by one.
+
+    Once it has met a card that is not granted to it, also the address of every such card.
+    """
     in_use = {
         seat.holding.device: seat
         for address in board.cards
@@ -35,6 +39,8 @@ def offers_to_close(board: Board, refused: Holder) -> set[str]:
     closed = {device for device, seat in in_use.items() if not _could_join(board, refused, seat)}
     if conflict := board.conflict(refused):
         closed.add(conflict.loser.device)
+        if conflict.reason is Reason.NOT_GRANTED:
+            closed.update(address for address in board.cards if board.objection(address, refused.namespace))
     return closed
 
 

@@ -43,7 +43,10 @@ def with_usage(
                 )
             usage = _reserved(holding, result.get("consumedCapacity") or {}, placement)
             usage = _with_strategy(usage, holding, config, card)
-            usage = _with_ceilings(usage, holding, config, card, placement, seen[holding.request])
+            if usage.strategy is Strategy.QUOTA:
+                usage = _as_quota(usage, holding, config, card)
+            else:
+                usage = _with_ceilings(usage, holding, config, card, placement, seen[holding.request])
             if not policy.allow_burst:
                 _check_within_reservation(usage, holding)
             if usage.strategy is None and usage.memory_limit_mib is None:
@@ -54,7 +57,7 @@ def with_usage(
 
 
 def implied_memory_mib(placement: Placement, percent: int) -> int:
-    return max(1, placement.memory_mib * percent // 100)
+    return min(placement.memory_mib, max(1, placement.memory_mib * percent // 100))
 
 
 def _reserved(holding: Holding, consumed: Mapping[str, str], placement: Placement) -> Usage:
@@ -102,8 +105,23 @@ def _with_strategy(usage: Usage, holding: Holding, config: Config | None, card: 
             raise _invalid(holding, "this node has no MPS, and a partition cannot be time-sliced instead")
         return replace(usage, strategy=Strategy.TIME_SLICING, fell_back=True)
     if sharing.time_slicing_config:
+        if sharing.time_slicing_config.interval != usage.time_slice and not card.sets_time_slice:
+            raise _invalid(holding, f"the {card.product_name} has only the Default time-slice interval")
         return replace(usage, time_slice=sharing.time_slicing_config.interval)
     return usage
+
+
+def _as_quota(usage: Usage, holding: Holding, config: Config | None, card: Card) -> Usage:
+    if card.quota_limits is None:
+        raise Refusal(Reason.UNKNOWN_DEVICE, f"the {card.product_name} has no device {holding.device}")
+    if isinstance(config, GpuConfig) and config.memory_limit:
+        raise _invalid(
+            holding, f"a quota's limit is what it reserves; ask for {MEMORY} instead of memoryLimit"
+        )
+    # The scheduler has rounded what was asked for up. What is implied goes down, so that 100 percent fit.
+    step = card.quota_limits.memory_step_mib
+    memory_mib = max(step, usage.memory_mib // step * step)
+    return replace(usage, memory_mib=memory_mib, memory_limit_mib=memory_mib)
 
 
 def _with_ceilings(

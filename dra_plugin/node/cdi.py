@@ -6,16 +6,17 @@ from dataclasses import fields
 from pathlib import Path
 
 from dra_plugin.model.claims import Json
-from dra_plugin.model.holdings import Holding
+from dra_plugin.model.holdings import Holding, part_of
 from dra_plugin.model.names import DRIVER, placement_named
 from dra_plugin.node.files import TEMPORARY, has_content, write_atomically
 from dra_plugin.node.records import ClaimRecord
 from dra_plugin.node.request_files import RequestFiles
 from dra_plugin.node.share_edits import share_edits
-from partition.cards import Card
+from partition.cards import Card, Quota
 from partition.converge import is_provided
 from partition.errors import HardwareError
 from partition.mps.client import Daemon
+from partition.plain_vendor import NO_OTHER_CARDS
 from partition.vendor import Edits, Mount, Vendor
 from partition.vfio.passthrough import Passthrough
 
@@ -60,6 +61,9 @@ class Specs:
                 for h, own in zip(record.holdings, edits, strict=True)
             ]
             drivers = []
+        # Not beside a card of the same claim, which it would hide from a container that has both.
+        hidden = () if record.holdings else ("CUDA_VISIBLE_DEVICES=",)
+        edits += (Edits(env=(NO_OTHER_CARDS, *hidden)) for _ in record.fallbacks)
         files = self._request_files.write(record, {address: card for address, (_, card) in cards.items()})
         spec = {
             "cdiVersion": _VERSION,
@@ -69,7 +73,7 @@ class Specs:
                     "name": _name(record, index),
                     "containerEdits": _render(_merged([own, Edits(mounts=files[holding.parent_request])])),
                 }
-                for index, (holding, own) in enumerate(zip(record.holdings, edits, strict=True))
+                for index, (holding, own) in enumerate(zip(record.results, edits, strict=True))
             ],
             "containerEdits": _render(_merged(drivers)),
         }
@@ -96,6 +100,10 @@ class Specs:
             return self._passthrough.edits(card.address)
         if card.passed_through and holding.admin:
             return Edits()  # its earlier node may be another card's by now
+        if isinstance(quota := part_of(card, record.uid, holding), Quota):
+            if found := card.quota_like(quota):
+                return vendor.quota_edits(card, found)
+            raise HardwareError(f"card {card.address} does not have {quota} now")
         placement = placement_named(card, holding.device)
         if placement is None or card.passed_through or not is_provided(card, placement):
             if holding.admin:
@@ -112,7 +120,7 @@ class Specs:
 
 def _name(record: ClaimRecord, index: int) -> str:
     """The UID keeps a runtime's stale cache from answering; the index tells observers of one device apart."""
-    return f"{record.uid}-{index}-{record.holdings[index].device}"
+    return f"{record.uid}-{index}-{record.results[index].device}"
 
 
 def _merged(parts: Sequence[Edits]) -> Edits:

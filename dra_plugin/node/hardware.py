@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from dra_plugin.model.faults import describe
-from dra_plugin.model.holdings import Holding, Usage
+from dra_plugin.model.holdings import Holding, Usage, part_of
 from dra_plugin.model.names import placement_named
 from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.node.card_records import CardRecords
@@ -14,7 +14,7 @@ from dra_plugin.node.ledger import Ledger
 from dra_plugin.node.rebinding import Rebinding
 from dra_plugin.node.settings import converge_settings, settings_are_due
 from dra_plugin.threads import Deadline
-from partition.cards import Card, Placement
+from partition.cards import Card, Part, Placement, Quota
 from partition.converge import Goal, Outcome, check_available, converge, is_in_mode
 from partition.errors import Busy, HardwareError, Interrupted, InUse, ModeFixed, Unfit
 from partition.host import Host
@@ -41,22 +41,26 @@ class Hardware:
     def goal(self, card: Card, pinned: bool) -> Goal:
         wanted: set[Placement] = set()
         unwanted: set[Placement] = set()
+        quotas: set[Quota] = set()
+        unwanted_quotas: set[Quota] = set()
         held = False
         for record in self._ledger.records():
             for holding in record.holdings:
                 if holding.card != card.address or holding.admin:
                     continue
                 held |= not record.leaving
-                placement = placement_named(card, holding.device)
+                placement = part_of(card, record.uid, holding)
                 # What stands on a placement after a reboot is not ours until the kubelet prepares again.
                 if placement is None or record.boot_id != self.boot_id:
                     continue
-                if not record.leaving:
+                if isinstance(placement, Quota):
+                    (unwanted_quotas if record.leaving else quotas).add(placement)
+                elif not record.leaving:
                     wanted.add(placement)
                 elif placement.is_partition and not holding.keep:
                     unwanted.add(placement)
         baseline = self._records.get(card).baseline_partitioned
-        return Goal(wanted, unwanted, pinned, None if held else baseline)
+        return Goal(wanted, unwanted, pinned, None if held else baseline, quotas, unwanted_quotas)
 
     def check_available(self, card: Card, holding: Holding, pinned: bool) -> None:
         """Raise what would stop a new holding. The processes of the shares that it joins are not foreign."""
@@ -92,9 +96,7 @@ class Hardware:
     def settings_are_due(self, card: Card) -> bool:
         return settings_are_due(self._records, card, self._usage(card))
 
-    def converge(
-        self, slot: Slot, card: Card, mine: set[Placement], pinned: bool, deadline: Deadline
-    ) -> Outcome:
+    def converge(self, slot: Slot, card: Card, mine: set[Part], pinned: bool, deadline: Deadline) -> Outcome:
         """Converge from the fresh reading `card`. Only trouble with `mine` is worth waiting for."""
         if card.whole in mine:
             self._records.doubt_time_slice(card)
@@ -146,14 +148,14 @@ class Hardware:
             if wants_vfio and not outcome.failures:
                 outcome.card = self.rebinding.give(slot, outcome.card)
         except HardwareError as error:
-            outcome.failures |= dict.fromkeys((card.whole, *self.goal(card, pinned).wanted), error)
+            goal = self.goal(card, pinned)
+            outcome.failures |= dict.fromkeys((card.whole, *goal.wanted, *goal.quotas), error)
         return outcome
 
     def _converge_on_own_driver(self, slot: Slot, card: Card, pinned: bool) -> Outcome:
         goal = self.goal(card, pinned)
         record = self._records.get(card)
-        changes_mode = not pinned and any(p.is_partition != card.partitioned for p in goal.wanted)
-        if changes_mode and record.baseline_partitioned is None:
+        if goal.changes_mode(card) and record.baseline_partitioned is None:
             record = replace(record, baseline_partitioned=card.partitioned)
             self._records.put(record)
 

@@ -48,7 +48,9 @@ class CardMender:
         if self._parts.hardware.settings_are_due(card):
             return True
         if goal.restore_mode is not None:
-            return not card.instances
+            return not (card.instances or card.quotas)
+        if not goal.quotas <= set(card.quotas):
+            return True
         missing = [placement for placement in goal.wanted if not is_provided(card, placement)]
         others = [i.placement for i in card.instances if i.placement not in missing]
         return bool(missing) and not any(card.rivals(placement, others) for placement in missing)

@@ -37,7 +37,7 @@ class Orphans:
             if parts.ledger.get(record.uid) != record or (record.leaving and self._is_silent(record)):
                 return
             held = still_holds(
-                record.ref, parts.cluster.claim(record.ref, deadline), parts.pool, record.holdings
+                record.ref, parts.cluster.claim(record.ref, deadline), parts.pool, record.results
             )
             since = parts.ledger.note_orphan(record.uid, None if held else self._now())
             pinned = parts.cluster.terms(deadline).policy.pinned

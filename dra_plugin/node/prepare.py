@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from dra_plugin.model.claims import Json, still_holds
-from dra_plugin.model.names import placement_named
+from dra_plugin.model.holdings import part_of
 from dra_plugin.model.refusal import Reason, Refusal, quoted
 from dra_plugin.model.rules import Board, Conflict, Seat
 from dra_plugin.model.terms import Policy
@@ -16,7 +16,7 @@ from dra_plugin.node.phases import phase
 from dra_plugin.node.records import ClaimRecord
 from dra_plugin.node.release import release
 from dra_plugin.threads import Deadline, in_parallel
-from partition.cards import Card, Placement
+from partition.cards import Card
 from partition.errors import HardwareError
 from partition.vendor import Edits, Vendor
 
@@ -29,7 +29,6 @@ class _Stake:
 
     slot: Slot
     card: Card
-    placements: set[Placement]
 
 
 def prepare(
@@ -37,7 +36,11 @@ def prepare(
 ) -> ClaimRecord:
     """The caller holds the claim's lock. Returns the record that stands, with its usage worked out."""
     earlier = parts.ledger.get(record.uid)
-    if earlier and (earlier.leaving or earlier.holder.identity != record.holder.identity):
+    is_same = earlier and (earlier.holder.identity, earlier.fallbacks) == (
+        record.holder.identity,
+        record.fallbacks,
+    )
+    if earlier and (earlier.leaving or not is_same):
         # A claim keeps its UID when it is allocated again.
         with parts.inventory.locks.hold(earlier.cards, deadline):
             release(parts, earlier, policy.pinned, deadline)
@@ -66,14 +69,11 @@ def prepare(
 
 def _read(parts: Parts, record: ClaimRecord) -> list[_Stake]:
     def read(address: str) -> _Stake:
-        holdings = [holding for holding in record.holdings if holding.card == address]
         slot = parts.inventory.slot(address)
         if slot is None:
-            device = quoted(holdings[0].device)
+            device = quoted(next(holding.device for holding in record.holdings if holding.card == address))
             raise Refusal(Reason.UNKNOWN_DEVICE, f"this node has no card {address} for device {device}")
-        card = parts.inventory.read(slot)
-        placements = (placement_named(card, holding.device) for holding in holdings if not holding.admin)
-        return _Stake(slot, card, set(filter(None, placements)))
+        return _Stake(slot, parts.inventory.read(slot))
 
     with phase("check"):
         return in_parallel(read, record.cards)
@@ -151,11 +151,13 @@ def _provide(
     deadline: Deadline,
 ) -> None:
     def provide(stake: _Stake) -> _Stake:
-        if not stake.placements:  # an observer changes nothing
+        holdings = (h for h in record.holdings if h.card == stake.card.address and not h.admin)
+        mine = {part for holding in holdings if (part := part_of(stake.card, record.uid, holding))}
+        if not mine:  # an observer changes nothing
             return stake
-        outcome = parts.hardware.converge(stake.slot, stake.card, stake.placements, pinned, deadline)
-        for placement in stake.placements & outcome.failures.keys():
-            raise outcome.failures[placement]
+        outcome = parts.hardware.converge(stake.slot, stake.card, mine, pinned, deadline)
+        for part in mine & outcome.failures.keys():
+            raise outcome.failures[part]
         return replace(stake, card=outcome.card)
 
     with phase("hardware"):

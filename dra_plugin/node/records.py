@@ -14,6 +14,7 @@ from typing import Generic, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from dra_plugin.model.claims import ClaimRef
+from dra_plugin.model.fallbacks import Fallback
 from dra_plugin.model.faults import Condition
 from dra_plugin.model.holdings import Holder, Holding
 from dra_plugin.model.names import card_name
@@ -38,6 +39,7 @@ class ClaimRecord:
     boot_id: str = ""  # no partition and no container outlives the boot that prepared it
     leaving: bool = False
     name_in_pod: str = ""
+    fallbacks: tuple[Fallback, ...] = ()
 
     @property
     def holder(self) -> Holder:
@@ -46,6 +48,10 @@ class ClaimRecord:
     @property
     def key(self) -> str:
         return self.uid
+
+    @property
+    def results(self) -> tuple[Holding | Fallback, ...]:
+        return (*self.holdings, *self.fallbacks)
 
     @property
     def ref(self) -> ClaimRef:

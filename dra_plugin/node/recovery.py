@@ -4,7 +4,7 @@ import contextlib
 import logging
 from dataclasses import replace
 
-from dra_plugin.model.claims import ClaimRef, Json, holdings_of, name_in_pod
+from dra_plugin.model.claims import ClaimRef, Json, fallbacks_of, holdings_of, name_in_pod
 from dra_plugin.model.holdings import Holding
 from dra_plugin.model.refusal import Refusal
 from dra_plugin.model.terms import Policy
@@ -44,7 +44,9 @@ def _restore(parts: Parts, ref: ClaimRef, claim: Json, holdings: tuple[Holding, 
         with contextlib.suppress(Refusal):  # what was allowed when it was prepared still stands
             resolved = with_usage(claim, holdings, cards, lenient)
     record = ClaimRecord(ref.uid, ref.namespace, ref.name, resolved or holdings, parts.hardware.boot_id)
-    parts.ledger.replace_unreadable(ref.uid, replace(record, name_in_pod=name_in_pod(claim)))
+    parts.ledger.replace_unreadable(
+        ref.uid, replace(record, name_in_pod=name_in_pod(claim), fallbacks=fallbacks_of(claim))
+    )
     # Without its limits it holds its devices, but gets no spec until it is prepared again.
-    if resolved:
+    if resolved is not None:
         parts.ledger.mark_complete(ref.uid)

@@ -3,8 +3,8 @@
 import logging
 from dataclasses import replace
 
-from dra_plugin.model.holdings import Holding
-from dra_plugin.model.names import placement_named
+from dra_plugin.model.holdings import Holding, part_of
+from dra_plugin.model.names import Strategy
 from dra_plugin.node.daemons import daemon_name
 from dra_plugin.node.parts import Parts
 from dra_plugin.node.records import ClaimRecord
@@ -64,7 +64,7 @@ def _free(
         return {}
     try:
         card = parts.inventory.read(slot)
-        mine = {p: h for h in owned if (p := placement_named(card, h.device))}
+        mine = {p: h for h in owned if (p := part_of(card, record.uid, h))}
         outcome = parts.hardware.converge(slot, card, set(mine), pinned, deadline)
     except HardwareError as error:
         failures = dict.fromkeys(owned, error)
@@ -76,4 +76,5 @@ def _free(
 
 def _owns_change(parts: Parts, record: ClaimRecord, holding: Holding) -> bool:
     this_boot = record.boot_id == parts.hardware.boot_id
-    return this_boot and (holding.vfio or (holding.is_partition and not (holding.admin or holding.keep)))
+    is_carved = holding.is_partition and not (holding.admin or holding.keep)
+    return this_boot and (holding.vfio or is_carved or holding.strategy is Strategy.QUOTA)

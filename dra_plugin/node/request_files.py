@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dra_plugin.model.claims import Json
 from dra_plugin.model.devices import attributes
+from dra_plugin.model.fallbacks import EXPLANATIONS
 from dra_plugin.model.holdings import Enforcement, Holding, enforcement
 from dra_plugin.model.names import DRIVER, placement_named
 from dra_plugin.model.offers import Offer
@@ -29,10 +30,14 @@ class RequestFiles:
         """Returns each request's mounts. Their names have the claim too: two often use one request name."""
         mounts: dict[str, tuple[Mount, ...]] = {}
         claim = (record.name_in_pod or record.name)[:_MAX_CLAIM_IN_NAME]
-        for index, request in enumerate(dict.fromkeys(h.parent_request for h in record.holdings)):
+        for index, request in enumerate(dict.fromkeys(h.parent_request for h in record.results)):
             holdings = [h for h in record.holdings if h.parent_request == request]
             devices = [_describe(h, cards[h.card], record.holder.thread_percent) for h in holdings]
-            path = self._write(f"{record.uid}.{index}", {"granted": True, "reason": "", "devices": devices})
+            verdict = {"granted": True, "reason": "", "message": "", "devices": devices}
+            if not holdings:
+                reason = record.fallbacks[0].reason
+                verdict |= {"granted": False, "reason": reason, "message": EXPLANATIONS[reason]}
+            path = self._write(f"{record.uid}.{index}", verdict)
             mounts[request] = (Mount(path, f"{_IN_CONTAINER}/{claim}.{request}.json"),)
             if any(holding.vfio for holding in holdings):
                 path = self._write(f"{record.uid}.{index}.metadata", self._metadata(record, holdings, cards))

@@ -24,6 +24,7 @@ from dra_plugin.node.card_records import CardRecords
 from dra_plugin.node.cdi import Specs, cdi_id
 from dra_plugin.node.cluster import Cluster
 from dra_plugin.node.daemons import Daemons
+from dra_plugin.node.fallbacks import explained_fallbacks
 from dra_plugin.node.hardware import Hardware
 from dra_plugin.node.health import HealthLog
 from dra_plugin.node.health_report import health_report
@@ -153,8 +154,11 @@ class Node:
         unread = {slot.pci.address for slot in self.parts.inventory.slots()} - {
             card.address for card in cards
         }
+        access, host = None, self._host
+        with contextlib.suppress(Refusal):
+            access = self.parts.cluster.terms(Deadline(0)).policy.access
         return NodeStatus(
-            self.parts.pool, __version__, self._host.bare_metal, cards, unread=tuple(sorted(unread))
+            self.parts.pool, __version__, host.bare_metal, cards, host.platform, tuple(sorted(unread)), access
         )
 
     def summary(self) -> str:
@@ -181,15 +185,16 @@ class Node:
                 tuple(holdings),
                 parts.hardware.boot_id,
                 name_in_pod=name_in_pod(claim),
+                fallbacks=explained_fallbacks(parts, claim, terms),
             )
             record = prepare(parts, wanted, claim, terms.policy, deadline)
             holdings[:] = record.holdings
-            log.info("Prepared claim %s: %s", ref, ", ".join(holding.device for holding in holdings))
+            log.info("Prepared claim %s: %s", ref, ", ".join(holding.device for holding in record.results))
         return [
             PreparedDevice(
                 holding.parent_request, parts.pool, holding.device, cdi_id(record, index), holding.share_id
             )
-            for index, holding in enumerate(record.holdings)
+            for index, holding in enumerate(record.results)
         ]
 
     def unprepare(self, ref: ClaimRef, deadline: Deadline) -> None:

@@ -51,6 +51,6 @@ def converge_settings(records: CardRecords, vendor: Vendor, card: Card, usage: U
 
 def _wanted(usage: Usage | None) -> tuple[int | None, str | None]:
     """None for what is left as it was. Old cards reject any time slice, so the default one is never set."""
-    if usage is None or usage.strategy is None:
+    if usage is None or usage.strategy not in _COMPUTE_MODES:
         return None, None
     return _COMPUTE_MODES[usage.strategy], None if usage.time_slice == "Default" else usage.time_slice

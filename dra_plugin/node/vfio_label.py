@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 from dra_plugin.model.terms import VFIO_READY_LABEL
+from dra_plugin.node.inventory import Slot
 from dra_plugin.node.parts import Parts
 from dra_plugin.threads import Deadline
 from partition.errors import Unfit
@@ -25,7 +26,7 @@ class VfioLabel:
         self._parts.cluster.set_label(VFIO_READY_LABEL, "true" if is_ready else None)
 
     def _qualifies(self) -> bool:
-        addresses = [slot.pci.address for slot in self._parts.inventory.slots()]
+        addresses = [slot.pci.address for slot in self._parts.inventory.slots() if _may_leave(slot)]
         if addresses != self._checked[0] or self._now() >= self._checked[1] + _CHECK_EVERY_S:
             self._checked = (addresses, self._now())
             problem = self._find_problem(addresses)
@@ -36,7 +37,7 @@ class VfioLabel:
 
     def _find_problem(self, addresses: list[str]) -> str | None:
         """None if any one card meets the requirements."""
-        problem = "it has no card"
+        problem = "it has no card that can be passed through"
         for address in addresses:
             try:
                 self._parts.passthrough.check(address)
@@ -45,3 +46,7 @@ class VfioLabel:
             else:
                 return None
         return problem
+
+
+def _may_leave(slot: Slot) -> bool:
+    return slot.vendor.can_rebind or bool(slot.card and slot.card.vfio_only)

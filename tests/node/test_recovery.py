@@ -218,7 +218,16 @@ def test_records_of_format_1_open_whole(tmp_path, folder, kind):
 
     Store(tmp_path / "new", kind).save(records[0])
     (path,) = (FIXTURES / folder).iterdir()
-    assert json.loads((tmp_path / "new" / path.name).read_text()) == json.loads(path.read_text())
+    before = json.loads(path.read_text())
+    assert without_newer_fields(json.loads((tmp_path / "new" / path.name).read_text()), before) == before
+
+
+def without_newer_fields(new, old):
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {key: without_newer_fields(new[key], old[key]) for key in new.keys() & old.keys()}
+    if isinstance(new, list) and isinstance(old, list):
+        return [without_newer_fields(*pair) for pair in zip(new, old, strict=True)]
+    return new
 
 
 def test_a_record_with_a_missing_and_an_unknown_field_loads_and_unprepares(node):

@@ -1,0 +1,83 @@
+"""Follows the GPUGrants that can concern this node, and the labels that they select on."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from http import HTTPStatus
+
+from dra_plugin.kube.api import GPU_GRANTS, PHYSICAL_GPUS, Api, ApiError
+from dra_plugin.kube.watch import follow_objects
+from dra_plugin.model.claims import Json
+from dra_plugin.model.grants import Access, Grant
+from dra_plugin.model.names import physical_gpu_name
+from dra_plugin.model.physical_gpu import of_node
+
+log = logging.getLogger(__name__)
+
+
+class GrantWatch:
+    def __init__(self, api: Api, node: str, required: bool) -> None:
+        self.access = Access(node, required, is_readable=False)
+        self.changed: Callable[[], None] = lambda: None
+        self._api = api
+        self._prefix = physical_gpu_name(node, "")
+        self._lock = threading.Lock()
+        self._has_read = threading.Event()
+
+    def read_first(self) -> None:
+        """Until the API server has answered, even with a refusal, an exclusive grant could be missed."""
+        if not self._has_read.is_set():
+            self.access = self.read()
+            self._has_read.set()
+
+    def read(self) -> Access:
+        """Past the watch, which it leaves as it is."""
+        access = self.access
+        try:
+            grants = self._relevant(self._api.items(GPU_GRANTS))
+            if any(grant.selector for grant in grants):
+                access = replace(access, labels=_labels(self._api.items(PHYSICAL_GPUS, of_node(access.node))))
+        except ApiError as error:
+            if error.may_pass:
+                raise
+            return replace(access, is_readable=False)
+        return replace(access, grants=grants, is_readable=True)
+
+    def follow(self, stopping: threading.Event) -> None:
+        self._has_read.wait()
+        follow_objects(self._api, GPU_GRANTS, {}, self._reset, self._update, stopping, self._fail)
+
+    def note_cards(self, gpus: Iterable[Json]) -> None:
+        labels = _labels(gpus)
+        self._change(lambda access: replace(access, labels=labels))
+
+    def _reset(self, items: Iterable[Json]) -> None:
+        grants = self._relevant(items)
+        self._change(lambda access: replace(access, grants=grants, is_readable=True))
+
+    def _update(self, item: Json, deleted: bool) -> None:
+        kept = (grant for grant in self.access.grants if grant.name != item["metadata"]["name"])
+        grants = tuple(sorted([*kept, *self._relevant([] if deleted else [item])], key=lambda g: g.name))
+        self._change(lambda access: replace(access, grants=grants))
+
+    def _fail(self, error: ApiError) -> None:
+        if error.status == HTTPStatus.GONE:  # the list that follows tells
+            return
+        if self.access.is_readable and self.access.required:
+            log.error("No new claim gets a GPU until the GPUGrants can be read again: %s", error)
+        self._change(lambda access: replace(access, is_readable=False))
+
+    def _change(self, change: Callable[[Access], Access]) -> None:
+        with self._lock:
+            before, self.access = self.access, change(self.access)
+        if self.access != before:
+            self.changed()
+
+    def _relevant(self, items: Iterable[Json]) -> tuple[Grant, ...]:
+        grants = map(Grant.of, items)
+        return tuple(g for g in grants if g.selector is not None or g.name.startswith(self._prefix))
+
+
+def _labels(gpus: Iterable[Json]) -> dict[str, dict[str, str]]:
+    return {gpu["metadata"]["name"]: gpu["metadata"].get("labels", {}) for gpu in gpus}
