@@ -60,8 +60,8 @@ class _Use(ctypes.Structure):
     _fields_ = (("address", c_char * 32), ("gpu_id", c_uint), ("bytes", c_ulong))
 
 
-class _UseV3(_Use):
-    _fields_ = (("die", c_uint), ("sgpu", c_int))
+class _UseV3(ctypes.Structure):
+    _fields_ = (*_Use._fields_, ("die", c_uint), ("sgpu", c_int))
 
 
 class _Process(ctypes.Structure):
