@@ -1,6 +1,7 @@
 """`gpu-dra controller`: wires the cluster part together and runs until it is told to stop."""
 
 import argparse
+import functools
 import logging
 import os
 import time
@@ -11,12 +12,18 @@ from dra_plugin.control import metrics
 from dra_plugin.control.certificate_keeper import CertificateKeeper, Identity
 from dra_plugin.control.class_keeper import ClassKeeper
 from dra_plugin.control.fractions import Kai
+from dra_plugin.control.grant_keeper import GrantKeeper
+from dra_plugin.control.known_cards import KnownCards
 from dra_plugin.control.known_classes import KnownClasses
+from dra_plugin.control.known_grants import KnownGrants
 from dra_plugin.control.lease import Lease
+from dra_plugin.control.not_granted import NotGranted
+from dra_plugin.control.optional import is_for_optional_pod
 from dra_plugin.control.reviews import Reviewer
 from dra_plugin.control.server import WebhookServer
 from dra_plugin.control.template_keeper import TemplateKeeper
 from dra_plugin.kube.api import Api, ApiError
+from dra_plugin.kube.events import Events
 from dra_plugin.metrics import WATCH_ERRORS
 from dra_plugin.probes import serve_http
 from dra_plugin.threads import Loops
@@ -45,10 +52,21 @@ def control(options: argparse.Namespace) -> int:
 
 def _start(options: argparse.Namespace, api: Api) -> tuple[WebhookServer, Lease]:
     loops, kai = Loops(), Kai(options.kai_gpu_class, options.allow_burst) if options.kai else None
-    class_keeper = ClassKeeper(api, lambda: lease.is_held)
-    lease: Lease = Lease(api, options.namespace, options.webhook_name, class_keeper.rounds.wake)
+    cards, grants = KnownCards(api), KnownGrants(api)
+    class_keeper = ClassKeeper(api, cards, lambda: lease.is_held)
+    grant_keeper = GrantKeeper(api, cards, grants, lambda: lease.is_held)
+    not_granted = NotGranted(api, Events(api, ""), grants, lambda: lease.is_held)
+
+    def lead() -> None:
+        for rounds in (class_keeper.rounds, grant_keeper.rounds, not_granted.rounds):
+            rounds.wake()
+
+    lease: Lease = Lease(api, options.namespace, options.webhook_name, lead)
     classes = KnownClasses(api, class_keeper.rounds.wake)
-    server = WebhookServer(Reviewer(classes, kai))
+    templates = TemplateKeeper(api, classes, kai, options.optional)
+    lacks_grant = grants.has_none if options.grants_required else None
+    is_optional = functools.partial(is_for_optional_pod, api) if options.optional else None
+    server = WebhookServer(Reviewer(classes, kai, cards, lacks_grant, is_optional))
     identity = Identity(
         options.namespace, options.webhook_name, options.certificate_lifetime, options.external_certificate
     )
@@ -65,8 +83,10 @@ def _start(options: argparse.Namespace, api: Api) -> tuple[WebhookServer, Lease]
         return (True, "ok") if classes.is_synced.is_set() else (False, "the DeviceClasses are not read yet")
 
     server.start(options.webhook_address)
-    for part in (certificates, classes, lease, class_keeper, TemplateKeeper(api, classes, kai)):
+    for part in (certificates, classes, cards, grants, lease, class_keeper, grant_keeper.rounds, templates):
         part.start(loops)
+    if options.grants_required:
+        not_granted.start(loops)
     metrics.REGISTRY.register(WATCH_ERRORS)
     serve_http(options.http_address, {"/healthz": alive, "/readyz": ready}, metrics.REGISTRY)
     return server, lease

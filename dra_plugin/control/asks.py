@@ -14,6 +14,7 @@ from pydantic.alias_generators import to_camel
 from dra_plugin.control import cel
 from dra_plugin.control.denial import Denial
 from dra_plugin.control.known_classes import CLASS_NAME
+from dra_plugin.control.optional import with_fallbacks
 from dra_plugin.model.claims import Json
 from dra_plugin.model.config import API_VERSION
 from dra_plugin.model.names import DRIVER, GENERATED_CLAIMS, MEMORY, SHARE_PERCENT
@@ -34,6 +35,7 @@ class Ask(BaseModel):
     device_class: Annotated[str, Field(pattern=f"^{CLASS_NAME}$")]
     count: Annotated[int, Field(ge=1, le=MAX_DEVICES)] = 1
     percent: Annotated[int, Field(ge=1, le=100)] | None = None  # None for exclusive devices
+    optional: bool = False
     # The rest comes from fraction annotations alone.
     memory: Annotated[str, Field(pattern=r"^[0-9]{1,9}Mi$")] | None = None
     memory_limit: Annotated[str, Field(pattern=r"^[0-9]{1,9}(Mi|%)$")] | None = None
@@ -62,7 +64,7 @@ class Ask(BaseModel):
         if settings:
             parameters = {"apiVersion": API_VERSION, "kind": "GpuConfig", **settings}
             devices["config"] = [{"opaque": {"driver": DRIVER, "parameters": parameters}}]
-        return {"devices": devices}
+        return {"devices": with_fallbacks(devices, {"gpu"}) if self.optional else devices}
 
 
 _ASKS = TypeAdapter(Annotated[dict[str, Ask], Field(max_length=MAX_ASKS)])

@@ -3,6 +3,7 @@
 import json
 
 from dra_plugin.model.claims import Json
+from dra_plugin.model.grants import filter_test
 from dra_plugin.model.names import DRIVER
 
 GPU = f'device.attributes["{DRIVER}"]'
@@ -21,6 +22,11 @@ def selector(expression: str) -> Json:
 
 def not_held_by_others(namespace: str) -> Json:
     return selector(f"{IS_NOT_OURS} || !has({GPU}.heldBy) || {GPU}.heldBy == {literal(namespace)}")
+
+
+def granted_to(namespace: str) -> Json:
+    """Its estimated cost is about 400, of the million that the API server allows."""
+    return selector(f"{IS_NOT_OURS} || ({filter_test(namespace)})")
 
 
 def shared_only_by(strategy: str, device_type: str) -> Json:

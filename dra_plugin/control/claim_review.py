@@ -1,11 +1,19 @@
-"""Checks claims, templates and classes, and steers the claims that are generated for pods."""
+"""Checks claims, templates and classes, and completes the claims that are generated for pods."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from dra_plugin.control import cel
 from dra_plugin.control.denial import Denial
-from dra_plugin.control.known_classes import Classes, KnownClass, is_our_entry, names_driver, our_entries
+from dra_plugin.control.known_classes import (
+    Classes,
+    KnownClass,
+    asks_for_mig,
+    is_our_entry,
+    names_driver,
+    our_entries,
+)
+from dra_plugin.control.optional import can_fall_back, is_fallback, options_of, with_fallbacks
 from dra_plugin.model.claims import Json
 from dra_plugin.model.config import MigDeviceConfig, VfioDeviceConfig, parse_config
 from dra_plugin.model.names import DRIVER, MEMORY, SHARE_PERCENT, Strategy
@@ -41,20 +49,64 @@ def check_claim(spec: Json, path: str, classes: Classes) -> None:
 def steer_claim(claim: Json, namespace: str, classes: Classes) -> None:
     """Adds the selectors that spare the pod a refusal, which costs it about 7 s."""
     devices = claim["spec"].get("devices") or {}
+    steered: list[tuple[Json, list[Json]]] = []
+    may_be_ours = False
     for _, names, request in _requests(devices):
-        if request.get("adminAccess"):
+        if request.get("adminAccess") or is_fallback(request):
             continue
         known = classes.find(request.get("deviceClassName", ""))
-        own = _own_parameters(devices, names)
-        implied = _strategies([*(known.parameters if known else ()), *own])
-        amounts = (request.get("capacity") or {}).get("requests") or {}
-        if not (own or (known and known.is_ours) or names_driver(request) or MEMORY in amounts):
-            continue
+        own, wanted = _own_parameters(devices, names), []
+        if own or (known and known.is_ours) or _shows_ours(request):
+            implied = _strategies([*(known.parameters if known else ()), *own])
+            by_strategy = (cel.shared_only_by(strategy, kind) for kind, strategy in implied.items())
+            wanted = [cel.not_held_by_others(namespace), *by_strategy]
+        steered.append((request, wanted))
+        may_be_ours |= bool(wanted or (known and known.has_no_selector))
+    for request, wanted in steered if may_be_ours else ():
         selectors = request.get("selectors") or []
-        by_strategy = (cel.shared_only_by(strategy, kind) for kind, strategy in implied.items())
-        for selector in (cel.not_held_by_others(namespace), *by_strategy):
+        for selector in (cel.granted_to(namespace), *wanted):
             if selector not in selectors and len(selectors) < _MAX_SELECTORS:
                 selectors = request["selectors"] = [*selectors, selector]
+
+
+def add_fallbacks(claim: Json, classes: Classes, is_optional: Callable[[], bool]) -> None:
+    """`is_optional` costs a request, so it is called only if it matters."""
+
+    def suits(entry: Json, option: Json) -> bool:
+        known = classes.find(option.get("deviceClassName", ""))
+        told = {asks_for_mig(option), known.gives_mig if known else None} - {None}
+        parameters = (entry.get("opaque") or {}).get("parameters")
+        if len(told) != 1 or not isinstance(parameters, dict):
+            return True
+        return told == {parameters.get("kind") == MigDeviceConfig.__name__}
+
+    devices = claim["spec"].get("devices") or {}
+    names = {
+        request.get("name", "")
+        for request in devices.get("requests") or []
+        if can_fall_back(request) and any(_is_card(option, classes) for option in options_of(request))
+    }
+    if names and is_optional():
+        claim["spec"]["devices"] = with_fallbacks(devices, names, suits)
+
+
+def needs_card(claim: Json, classes: Classes) -> bool:
+    """Whether it has a request that nothing but a granted card can meet."""
+    requests = (claim["spec"].get("devices") or {}).get("requests") or []
+    return any(
+        options and all(_is_card(option, classes) for option in options)
+        for options in map(options_of, requests)
+    )
+
+
+def _is_card(option: Json, classes: Classes) -> bool:
+    if option.get("adminAccess") or is_fallback(option):
+        return False
+    return _shows_ours(option) or _is_ours(option, classes)
+
+
+def _shows_ours(request: Json) -> bool:
+    return names_driver(request) or MEMORY in ((request.get("capacity") or {}).get("requests") or {})
 
 
 def _requests(devices: Json) -> Iterator[tuple[str, tuple[str, ...], Json]]:

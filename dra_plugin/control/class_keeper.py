@@ -2,19 +2,17 @@
 
 import contextlib
 import logging
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 
+from dra_plugin.control.conditions import ready_condition
 from dra_plugin.control.denial import Denial
 from dra_plugin.control.gpu_class import MANAGED_BY, UNITS_LABEL, Model, device_classes, parse_spec
+from dra_plugin.control.known_cards import KnownCards
 from dra_plugin.control.known_classes import DEVICE_CLASSES
 from dra_plugin.control.rounds import Rounds
 from dra_plugin.kube.api import Api, ApiError
-from dra_plugin.kube.events import timestamp
-from dra_plugin.kube.physical_gpus import PHYSICAL_GPUS
-from dra_plugin.kube.watch import follow_metadata, follow_objects
+from dra_plugin.kube.watch import follow_metadata
 from dra_plugin.model.claims import Json
 from dra_plugin.model.names import profile_slug
 from dra_plugin.model.physical_gpu import API_VERSION
@@ -26,43 +24,25 @@ GPU_CLASSES = f"/apis/{API_VERSION}/gpuclasses"
 
 
 class ClassKeeper:
-    def __init__(self, api: Api, is_leader: Callable[[], bool]) -> None:
+    def __init__(self, api: Api, cards: KnownCards, is_leader: Callable[[], bool]) -> None:
         self._is_leader = is_leader
         self.rounds = Rounds("classes", self._round, settle_s=0.2)
         self._api = api
-        self._lock = threading.Lock()
-        self._models: dict[str, Model] | None = None  # by PhysicalGPU
+        self._cards = cards
+        cards.on_models(self.rounds.wake)
 
     def start(self, loops: Loops) -> None:
         """The caller wakes `rounds` when a DeviceClass changes, and when it becomes the leader."""
         api, wake, stopping = self._api, self.rounds.wake, loops.stopping
         self.rounds.start(loops)
         loops.start(
-            "card watch", lambda: follow_objects(api, PHYSICAL_GPUS, {}, self._reset, self._update, stopping)
-        )
-        loops.start(
             "GPUClass watch", lambda: follow_metadata(api, GPU_CLASSES, {}, lambda *_: wake(), wake, stopping)
         )
 
-    def _reset(self, gpus: Iterable[Json]) -> None:
-        self._models = {gpu["metadata"]["name"]: model for gpu in gpus if (model := Model.of(gpu))}
-        self.rounds.wake()
-
-    def _update(self, gpu: Json, deleted: bool) -> None:
-        name, model = gpu["metadata"]["name"], None if deleted else Model.of(gpu)
-        assert self._models is not None
-        with self._lock:
-            before = self._models.pop(name, None)
-            if model:
-                self._models[name] = model
-        if model != before:
-            self.rounds.wake()
-
     def _round(self) -> None:
-        with self._lock:
-            if self._models is None or not self._is_leader():
-                return
-            models = Counter(self._models.values())
+        if not (self._cards.is_synced.is_set() and self._is_leader()):
+            return
+        models = self._cards.models()
         # In this order, a class whose owner is not listed has none.
         stored = {item["metadata"]["name"]: item for item in self._api.items(DEVICE_CLASSES)}
         owners = sorted(self._api.items(GPU_CLASSES), key=lambda item: item["metadata"]["creationTimestamp"])
@@ -106,7 +86,7 @@ class ClassKeeper:
         if clashes:
             report("NameClash", f"these DeviceClasses exist and are left alone: {', '.join(clashes)}", cards)
         elif not cards:
-            known = sorted({f"{model.product_name} ({model.memory_mib}Mi)" for model in models})
+            known = sorted(set(map(_describe, models)))
             report("NoMatchingCards", f"the cluster has: {', '.join(known[:16]) or 'no card'}", cards)
         else:
             report(
@@ -133,18 +113,9 @@ class ClassKeeper:
         log.info("Removed DeviceClass %s", metadata["name"])
 
     def _set_status(self, owner: Json, reason: str, message: str, cards: int, names: list[str]) -> None:
-        before, is_ready = owner.get("status", {}), str(reason == "Ready")
-        since = (c["lastTransitionTime"] for c in before.get("conditions", []) if c["status"] == is_ready)
-        condition = {
-            "type": "Ready",
-            "status": is_ready,
-            "reason": reason,
-            "message": message,
-            "observedGeneration": owner["metadata"]["generation"],
-            "lastTransitionTime": next(since, timestamp()),
-        }
-        status = {"cards": cards, "deviceClasses": names, "conditions": [condition]}
-        if status != before:
+        conditions = [ready_condition(owner, reason, message)]
+        status = {"cards": cards, "deviceClasses": names, "conditions": conditions}
+        if status != owner.get("status"):
             path = f"{GPU_CLASSES}/{owner['metadata']['name']}/status"
             self._api.request("PUT", path, owner | {"status": status})
 
@@ -157,6 +128,11 @@ def _noting(failures: list[ApiError]) -> Iterator[None]:
     except ApiError as error:
         if error.status != HTTPStatus.NOT_FOUND:  # gone since, which brings another round
             failures.append(error)
+
+
+def _describe(model: Model) -> str:
+    hint = "" if model.computes else f", only with spec.vendor: {model.vendor}"
+    return f"{model.product_name} ({model.memory_mib}Mi{hint})"
 
 
 def _owner_uid(item: Json) -> str | None:

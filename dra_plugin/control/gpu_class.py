@@ -20,7 +20,11 @@ MANAGED_BY = (f"{DRIVER}/managed-by", "gpu-controller")
 UNITS_LABEL = f"{DRIVER}/capacity-units"
 
 _PROFILE = re.compile(r"[0-9]{1,2}g\.[0-9]{1,3}gb(\+me|-me|\+me\.all|\+gfx)?")
-_STRATEGIES = {"mps": Strategy.MPS, "ts": Strategy.TIME_SLICING, "timeslicing": Strategy.TIME_SLICING}
+_STRATEGIES = {strategy.value: strategy for strategy in Strategy} | {"timeslicing": Strategy.TIME_SLICING}
+_QUOTA_TESTS = [
+    f'{GPU}.deviceType == "partition"',
+    f'has({GPU}.partitionTechnology) && {GPU}.partitionTechnology == "sGPU"',
+]
 
 T = TypeVar("T")
 
@@ -36,17 +40,20 @@ class Model:
     profiles: frozenset[str]
     strategies: frozenset[Strategy]
     shares_partitions: bool
+    computes: bool = True  # False for a card that has a driver, but no compute API
 
     @classmethod
     def of(cls, gpu: Json) -> "Model | None":
-        """None for a card that cannot compute: one never read, or one found on a VFIO driver."""
+        """None for a card that cannot be used: one never read, or one found on a VFIO driver."""
         labels, status = gpu["metadata"].get("labels", {}), gpu.get("status", {})
         can = status.get("capabilities", {})
-        if can.get("computeAPI", "none") == "none":
+        vendor, computes = labels.get(f"{DRIVER}/vendor", ""), can.get("computeAPI", "none") != "none"
+        # "none" is the vendor of no-gpu.
+        if vendor == "none" or not (computes or status.get("driverVersion")):
             return None
         profiles = can.get("partitionSupport", {}).get("profiles", [])
         return cls(
-            vendor=labels.get(f"{DRIVER}/vendor", ""),
+            vendor=vendor,
             product_name=attribute_text(status.get("productName", "")),
             memory_mib=can.get("memoryMiB", 0),
             compute_capability=_capability(can.get("computeCapability")) or (0, 0),
@@ -54,6 +61,7 @@ class Model:
             profiles=frozenset(p["name"] for p in profiles if _PROFILE.fullmatch(p.get("name", ""))),
             strategies=frozenset(s for s in Strategy if labels.get(f"{DRIVER}/sharing.{s}") == "true"),
             shares_partitions=can.get("mpsSupported", False),
+            computes=computes,
         )
 
 
@@ -70,7 +78,7 @@ class Spec:
 
     def matches(self, model: Model) -> bool:
         return (
-            self.vendor in (None, model.vendor)
+            (self.vendor == model.vendor or (self.vendor is None and model.computes))
             and (self.product_name is None or bool(self.product_name.search(model.product_name)))
             and model.memory_mib << 20 >= (self.min_memory or 0)
             and model.compute_capability >= (self.min_compute_capability or (0, 0))
@@ -99,7 +107,7 @@ def parse_spec(spec: Mapping[str, Any]) -> Spec:
         field("minMemory", _memory, "a quantity of at least 1Mi, such as 40Gi"),
         field("minComputeCapability", _capability, "a compute capability, such as 8.0"),
         each("partitionProfiles", _slug, "a profile, such as 1g.10gb"),
-        each("sharing", lambda word: _STRATEGIES.get(word.replace("-", "")), "mps or ts"),
+        each("sharing", lambda word: _STRATEGIES.get(word.replace("-", "")), "mps, ts or sgpu"),
     )
 
 
@@ -108,7 +116,10 @@ def device_classes(name: str, spec: Spec, models: Iterable[Model]) -> dict[str, 
     matching = [model for model in models if spec.matches(model)]
     if not matching:
         return {}
-    common = [cel.IS_OURS, f'{GPU}.computeAPI != "none"']
+    is_usable = f'{GPU}.computeAPI != "none"'
+    if not all(model.computes for model in matching):
+        is_usable = f'has({GPU}.driverVersion) && {GPU}.driverVersion != ""'
+    common = [cel.IS_OURS, is_usable]
     if spec.vendor:
         common.append(f"{GPU}.vendor == {literal(spec.vendor)}")
     # By name, since a partition does not say how large its card is. So no pattern reaches CEL either.
@@ -124,7 +135,8 @@ def device_classes(name: str, spec: Spec, models: Iterable[Model]) -> dict[str, 
         for strategy in strategies:
             if spec.strategies is None or strategy in spec.strategies:
                 shared = f'has({GPU}.sharingStrategy) && {GPU}.sharingStrategy == "{strategy}"'
-                classes[f"{stem}-{strategy}-percent"] = (100, " &&\n".join([*common, *tests, shared]))
+                kind = _QUOTA_TESTS if strategy is Strategy.QUOTA else tests
+                classes[f"{stem}-{strategy}-percent"] = (100, " &&\n".join([*common, *kind, shared]))
 
     for model in matching:
         add(name, whole, model.strategies)

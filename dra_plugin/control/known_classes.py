@@ -26,6 +26,8 @@ class KnownClass:
     is_ours: bool  # its selectors or configuration name the driver
     parameters: tuple[object, ...] = ()
     is_generated: bool = False  # so its name and units say what it matches
+    has_no_selector: bool = False
+    gives_mig: bool | None = None
 
     @classmethod
     def of(cls, item: Json) -> "KnownClass":
@@ -33,7 +35,8 @@ class KnownClass:
         parameters = tuple(entry["opaque"].get("parameters") for entry in our_entries(spec))
         labels = item["metadata"].get("labels", {})
         units = {"1": 1, "100": 100}.get(labels.get(UNITS_LABEL, ""))
-        return cls(units, bool(parameters) or names_driver(spec), parameters, MANAGED_BY in labels.items())
+        is_ours, is_generated = bool(parameters) or names_driver(spec), MANAGED_BY in labels.items()
+        return cls(units, is_ours, parameters, is_generated, not spec.get("selectors"), asks_for_mig(spec))
 
 
 class Classes(Protocol):
@@ -54,8 +57,18 @@ def our_entries(holder: Json) -> list[Json]:
 
 def names_driver(holder: Json) -> bool:
     """A selector that lets other drivers' devices through, as those of steering do, does not count."""
-    expressions = ((s.get("cel") or {}).get("expression", "") for s in holder.get("selectors") or [])
-    return any(DRIVER in text and not text.startswith(IS_NOT_OURS) for text in expressions)
+    return any(DRIVER in text and not text.startswith(IS_NOT_OURS) for text in _expressions(holder))
+
+
+def asks_for_mig(holder: Json) -> bool | None:
+    """None unless the selectors plainly ask for one type of device."""
+    text = " ".join(_expressions(holder))
+    types = set(re.findall(r"""deviceType\s*==\s*["'](physical|partition)""", text))
+    return types == {"partition"} and "sgpu" not in text.lower() if len(types) == 1 else None
+
+
+def _expressions(holder: Json) -> list[str]:
+    return [(each.get("cel") or {}).get("expression", "") for each in holder.get("selectors") or []]
 
 
 class KnownClasses:

@@ -8,7 +8,9 @@ from dra_plugin.control.by_name import has_asks, take_asks, units_of
 from dra_plugin.control.denial import Denial
 from dra_plugin.control.fractions import Kai, has_fractions, read_fraction
 from dra_plugin.control.known_classes import Classes
+from dra_plugin.control.optional import MODE_FIELD, is_optional
 from dra_plugin.model.claims import Json
+from dra_plugin.model.refusal import quoted
 
 _FRACTION_CLAIM = "gpu-fraction"
 _MAX_CONTAINER_IN_NAME = 55
@@ -18,16 +20,21 @@ def is_system_namespace(name: str) -> bool:
     return name == "kube-system" or name.startswith("d8-")
 
 
-def rewrite_pod(pod: Json, namespace: str, classes: Classes, kai: Kai | None) -> list[str]:
+def rewrite_pod(
+    pod: Json, namespace: str, classes: Classes, kai: Kai | None, allows_optional: bool = False
+) -> list[str]:
     """Changes `pod`, and returns warnings for its writer."""
     spec = pod["spec"]
     if not spec.get("containers"):
         return []  # the API server says what is wrong with that
+    optional = is_optional(pod)
+    if optional and not allows_optional:
+        raise Denial(f"{MODE_FIELD}: this cluster has no optional GPUs; an operator can set optional.enabled")
     by_name = any(has_asks(container) for _, container in _containers(spec))
     kai = kai if kai and has_fractions(pod) else None
     if is_system_namespace(namespace):
         if not (by_name or kai):
-            return []
+            return _in_vain(spec) if optional else []
         outcome = "will not start" if by_name else "gets no GPU"
         return [
             f"GPUs cannot be asked for by name or fraction in {namespace}, so this pod {outcome}; use a claim"
@@ -35,7 +42,7 @@ def rewrite_pod(pod: Json, namespace: str, classes: Classes, kai: Kai | None) ->
     if spec.get("nodeName") and (by_name or kai):
         raise Denial("spec.nodeName: only the scheduler can allocate a GPU; use a nodeSelector instead")
 
-    claims = _Claims(pod)
+    claims = _Claims(pod, optional)
     if kai:
         name, ask = read_fraction(pod, kai)
         # By default the first, unless another webhook has put a proxy before it since the last review.
@@ -52,7 +59,26 @@ def rewrite_pod(pod: Json, namespace: str, classes: Classes, kai: Kai | None) ->
         ends_first = path.startswith("spec.init") and container.get("restartPolicy") != "Always"
         for ask in take_asks(container, path, classes):
             claims.lend(container, ask) if ends_first else claims.add(container, ask)
+    for path, container in _containers(spec):
+        if optional and claims.count_of(container) > 1:
+            raise Denial(
+                f"{path}.resources: a container of an optional pod can ask for one class of GPU; "
+                "going without one would hide the other from CUDA"
+            )
     claims.store()
+    return _in_vain(spec) if optional else []
+
+
+def _in_vain(spec: Json) -> list[str]:
+    """Where being optional makes no difference."""
+    entries = spec.get("resourceClaims") or []
+    if not entries:
+        return [f"{MODE_FIELD}: this pod is optional, but asks for no GPU"]
+    if named := [entry["resourceClaimName"] for entry in entries if entry.get("resourceClaimName")]:
+        return [
+            f"{MODE_FIELD}: the ResourceClaim {quoted(named[0])} cannot be made optional, "
+            "so the pod waits for it; use a ResourceClaimTemplate"
+        ]
     return []
 
 
@@ -69,14 +95,22 @@ def _has_fraction(container: Json) -> bool:
 
 
 class _Claims:
-    def __init__(self, pod: Json) -> None:
+    def __init__(self, pod: Json, optional: bool) -> None:
         self._pod = pod
+        self._optional = optional
         self._asks = read_asks(pod)  # from an earlier review, or from the pod that this one copies
+        for name, ask in list(self._asks.items()):  # whose mode may have been another
+            self._set(name, ask)
         # A sidecar may be running beside an init container, so its devices are not lent.
         used = (
             c for each in pod["spec"]["containers"] for c in (each.get("resources") or {}).get("claims") or []
         )
         self._lendable = [claim["name"] for claim in used if claim.get("name") in self._asks]
+
+    def count_of(self, container: Json) -> int:
+        return sum(
+            c.get("name") in self._asks for c in (container.get("resources") or {}).get("claims") or []
+        )
 
     def add(self, container: Json, ask: Ask) -> None:
         stem = f"gpu-{container.get('name', '')[:_MAX_CONTAINER_IN_NAME].rstrip('-')}"
@@ -94,6 +128,8 @@ class _Claims:
         for name in self._lendable:
             theirs = self._asks[name]
             is_enough = (theirs.percent or 0) >= (ask.percent or 0) and name != _FRACTION_CLAIM
+            # Of several optional claims, one that falls back would hide the others' cards.
+            is_enough = is_enough and (theirs.count >= ask.count or not self._optional)
             if missing > 0 and theirs.device_class == ask.device_class and is_enough:
                 _attach(container, name)
                 missing -= theirs.count
@@ -122,13 +158,16 @@ class _Claims:
         return self._pod["spec"].get("resourceClaims") or []
 
     def _put(self, container: Json, name: str, ask: Ask) -> None:
-        self._asks[name] = ask
+        self._set(name, ask)
+        _attach(container, name)
+
+    def _set(self, name: str, ask: Ask) -> None:
+        ask = self._asks[name] = ask.model_copy(update={"optional": self._optional})
         if len(self._asks) > MAX_ASKS:
             raise Denial(f"spec.containers: a pod can ask for GPUs by name at most {MAX_ASKS} times")
         entry = {"name": name, "resourceClaimTemplateName": ask.template_name}
         entries = [entry if claim.get("name") == name else claim for claim in self._entries()]
         self._pod["spec"]["resourceClaims"] = entries if entry in entries else [*entries, entry]
-        _attach(container, name)
 
 
 def _attach(container: Json, name: str) -> None:

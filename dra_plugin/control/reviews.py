@@ -4,16 +4,20 @@ import base64
 import json
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from dra_plugin.control import metrics
-from dra_plugin.control.claim_review import check_claim, check_config, steer_claim
+from dra_plugin.control.asks import read_asks
+from dra_plugin.control.claim_review import add_fallbacks, check_claim, check_config, needs_card, steer_claim
 from dra_plugin.control.denial import Denial
 from dra_plugin.control.fractions import Kai
 from dra_plugin.control.gpu_class import parse_spec
+from dra_plugin.control.grant_review import check_grant
+from dra_plugin.control.known_cards import KnownCards
 from dra_plugin.control.known_classes import Classes
-from dra_plugin.control.pod_review import rewrite_pod
+from dra_plugin.control.not_granted import NOT_GRANTED_LABEL, no_grant
+from dra_plugin.control.pod_review import is_system_namespace, rewrite_pod
 from dra_plugin.model.claims import Json
 
 log = logging.getLogger(__name__)
@@ -22,9 +26,20 @@ REVIEWS = ("pods", "claims", "validate")
 
 
 class Reviewer:
-    def __init__(self, classes: Classes, kai: Kai | None) -> None:
+    def __init__(
+        self,
+        classes: Classes,
+        kai: Kai | None,
+        cards: KnownCards | None = None,
+        lacks_grant: Callable[[str], bool] | None = None,
+        is_for_optional_pod: Callable[[Json, str], bool] | None = None,
+    ) -> None:
+        """The last two are None unless grants are required, and unless pods can be optional."""
         self._classes = classes
         self._kai = kai
+        self._cards = cards
+        self._lacks_grant = lacks_grant or (lambda _: False)
+        self._is_for_optional_pod = is_for_optional_pod
 
     def answer(self, review: str, request: Json) -> Json:
         """An `ApiError` passes through, so that the webhook's failure policy decides."""
@@ -49,13 +64,13 @@ class Reviewer:
         if review == "validate":
             # What is stored already must stay editable, or a finalizer could not be removed from it.
             if before.get("spec") != (request.get("oldObject") or {"spec": object()}).get("spec"):
-                self._validate(request["kind"]["kind"], before.get("spec") or {})
+                self._validate(request["kind"]["kind"], before, request.get("oldObject"))
             return {}
         after, warnings = json.loads(json.dumps(before)), []
         if review == "pods":
-            warnings = rewrite_pod(after, namespace, self._classes, self._kai)
+            warnings = self._complete_pod(after, namespace)
         else:
-            steer_claim(after, namespace, self._classes)
+            self._complete_claim(after, namespace)
         answer: Json = {"warnings": warnings} if warnings else {}
         if patch := list(_difference(before, after, "")):
             answer |= {
@@ -64,7 +79,22 @@ class Reviewer:
             }
         return answer
 
-    def _validate(self, kind: str, spec: Json) -> None:
+    def _complete_pod(self, pod: Json, namespace: str) -> list[str]:
+        warnings = rewrite_pod(pod, namespace, self._classes, self._kai, bool(self._is_for_optional_pod))
+        if self._lacks_grant(namespace) and not is_system_namespace(namespace) and read_asks(pod):
+            warnings.append(no_grant(namespace))
+        return warnings
+
+    def _complete_claim(self, claim: Json, namespace: str) -> None:
+        # Before configuration is scoped, while it is as its author wrote it.
+        steer_claim(claim, namespace, self._classes)
+        if is_optional := self._is_for_optional_pod:
+            add_fallbacks(claim, self._classes, lambda: is_optional(claim, namespace))
+        if self._lacks_grant(namespace) and needs_card(claim, self._classes):
+            claim["metadata"]["labels"] = (claim["metadata"].get("labels") or {}) | dict([NOT_GRANTED_LABEL])
+
+    def _validate(self, kind: str, item: Json, old: Json | None) -> None:
+        spec = item.get("spec") or {}
         match kind:
             case "ResourceClaim":
                 check_claim(spec, "spec", self._classes)
@@ -74,6 +104,8 @@ class Reviewer:
                 check_config(spec, "spec")
             case "GPUClass":
                 parse_spec(spec)
+            case "GPUGrant" if self._cards:
+                check_grant(item, old, self._cards)
 
 
 def _difference(before: object, after: object, path: str) -> Iterator[Json]:

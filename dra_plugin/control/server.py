@@ -59,7 +59,7 @@ class WebhookServer:
 
     async def _handle(self, request: web.Request) -> web.Response:
         body = await request.read()
-        # In a thread: a class that the watch lacks is asked for.
+        # In a thread: what a watch lacks is asked for.
         return await asyncio.to_thread(self._answer, request.match_info["review"], body)
 
     def _answer(self, review: str, body: bytes) -> web.Response:
@@ -78,4 +78,4 @@ class WebhookServer:
             return web.Response(status=HTTPStatus.BAD_REQUEST, text="the object is nested too deep")
         except ApiError as error:
             log.warning("A review failed: %s", error)
-            return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=f"cannot read classes: {error}")
+            return web.Response(status=HTTPStatus.SERVICE_UNAVAILABLE, text=f"cannot look a name up: {error}")

@@ -44,10 +44,11 @@ class _Need:
 
 
 class TemplateKeeper:
-    def __init__(self, api: Api, classes: Classes, kai: Kai | None) -> None:
+    def __init__(self, api: Api, classes: Classes, kai: Kai | None, allows_optional: bool = False) -> None:
         self._api = api
         self._classes = classes
         self._kai = kai
+        self._allows_optional = allows_optional
         self._events = Events(api, "")
         self._rounds = Rounds("templates", self._round)
         self._lock = threading.Lock()
@@ -142,6 +143,8 @@ class TemplateKeeper:
 
     def _check(self, ask: Ask) -> None:
         """Whoever can create a pod can write its annotation, and gets no more so than from the webhook."""
+        if ask.optional and not self._allows_optional:
+            raise Denial("this cluster has no optional GPUs; an operator can set optional.enabled")
         is_share = units_of(ask.device_class, "the pod's request", self._classes) == 100
         is_fraction = ask.memory or ask.memory_limit or ask.any_compute or (is_share and ask.count > 1)
         for_fractions = [f"{self._kai.gpu_class}-{s}-percent" for s in ("mps", "ts")] if self._kai else []

@@ -1,12 +1,17 @@
 import base64
 import copy
+import functools
 import json
 
 import pytest
 
 from dra_plugin.control.fractions import Kai
+from dra_plugin.control.known_cards import KnownCards
 from dra_plugin.control.known_classes import KnownClass
+from dra_plugin.control.known_grants import KnownGrants
+from dra_plugin.control.optional import is_for_optional_pod
 from dra_plugin.control.reviews import Reviewer
+from dra_plugin.kube.api import ApiError
 from tests.support.claims import parameters
 
 MPS = parameters("GpuConfig", sharing={"strategy": "MPS"})
@@ -26,6 +31,22 @@ class Classes:
 
     def by_name(self):
         return [name for name, known in self.known.items() if known.units]
+
+
+class Stored:
+    """Objects by path, and the requests that were made for them."""
+
+    def __init__(self):
+        self.objects, self.calls, self.failures = {}, [], {}
+
+    def request(self, method, path, body=None, timeout_s=None):
+        path = path.removesuffix("/status")
+        self.calls.append((method, path.rpartition("/")[2]))
+        if path in self.failures or path not in self.objects:
+            raise ApiError(self.failures.get(path, 404), "no")
+        if method == "PUT":
+            self.objects[path] = body
+        return copy.deepcopy(self.objects[path])
 
 
 class Denied(Exception):
@@ -52,13 +73,17 @@ class Admission:
     def __init__(self):
         self.classes = Classes()
         self.kai = Kai("gpu")
+        self.api = Stored()
+        self.cards, self.grants = KnownCards(self.api), KnownGrants(self.api)
+        self.grants_required = self.optional = False
 
     def __call__(self, review, item, namespace="team", old=None):
         """The object as it would be stored."""
         request = {"uid": "1", "kind": {"kind": item["kind"]}, "namespace": namespace, "object": item}
-        self.response = Reviewer(self.classes, self.kai).answer(review, request | {"oldObject": old})[
-            "response"
-        ]
+        lacks_grant = self.grants.has_none if self.grants_required else None
+        is_optional = functools.partial(is_for_optional_pod, self.api) if self.optional else None
+        reviewer = Reviewer(self.classes, self.kai, self.cards, lacks_grant, is_optional)
+        self.response = reviewer.answer(review, request | {"oldObject": old})["response"]
         if not self.response["allowed"]:
             raise Denied(self.response["status"]["message"])
         return patched(item, json.loads(base64.b64decode(self.response.get("patch", "W10="))))

@@ -6,9 +6,10 @@ import re
 import pytest
 
 from dra_plugin.control import cel
+from dra_plugin.control.known_classes import KnownClass
 from tests.support.manifests import claim, opaque, request
 
-STEERING = cel.not_held_by_others("team")
+GRANTED, STEERING = cel.granted_to("team"), cel.not_held_by_others("team")
 SLICED = {"strategy": "TimeSlicing"}
 
 
@@ -82,9 +83,17 @@ def selectors(admit, *requests, config=()):
     ]
 
 
-def test_only_our_requests_are_steered_and_no_observer(admit):
+def test_only_claims_that_may_be_ours_are_steered_and_no_observer(admit):
     observer = request(None, deviceClassName="gpu", adminAccess=True)
-    assert selectors(admit, of("gpu"), [of("nic"), of("plain")], observer) == [[STEERING], [], [STEERING], []]
+    assert selectors(admit, of("gpu"), [of("nic"), of("plain")], observer) == [
+        [GRANTED, STEERING],
+        [GRANTED],
+        [GRANTED, STEERING],
+        [],
+    ]
+    assert selectors(admit, of("nic"), observer) == [[], []]
+    admit.classes.known["all"] = KnownClass.of({"metadata": {}, "spec": {}})
+    assert selectors(admit, of("all")) == [[GRANTED]]
 
 
 def test_the_last_configuration_implies_its_strategy(admit):
@@ -94,9 +103,9 @@ def test_the_last_configuration_implies_its_strategy(admit):
     assert selectors(
         admit, of("with-mps"), of("with-mps"), [of("with-mps")], config=[for_second, for_third]
     ) == [
-        [STEERING, by_mps],
-        [STEERING, by_ts],
-        [STEERING],
+        [GRANTED, STEERING, by_mps],
+        [GRANTED, STEERING, by_ts],
+        [GRANTED, STEERING],
     ]
 
 

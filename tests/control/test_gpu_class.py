@@ -10,7 +10,7 @@ from dra_plugin.control.gpu_class import Model, device_classes, parse_spec
 from dra_plugin.model.physical_gpu import physical_gpu
 from dra_plugin.model.status import card_status
 from dra_plugin.model.terms import Layout, Policy, Terms
-from partition.cards import Card
+from partition.cards import Card, QuotaLimits
 
 
 def model_of(card, layout=Layout.COMBINED):
@@ -85,3 +85,32 @@ def test_selectors_test_the_driver_first_and_text_stays_text(models):
         assert expression.startswith('device.driver == "gpu.deckhouse.io" &&')
         assert "true" in expression
         assert "true" not in re.sub(r'"(\\.|[^"\\\n])*"', "", expression)
+
+
+def test_a_card_with_no_compute_api_is_only_in_a_class_that_names_its_vendor(cards, models):
+    arc = model_of(replace(cards["T4"], vendor="intel", compute_api="none", strategies=("ts",)))
+    every = parse_spec({})
+    assert device_classes("c", every, [arc, models["T4"]]) == device_classes("c", every, [models["T4"]])
+    assert device_classes("c", every, [arc]) == {}
+    classes = device_classes("c", parse_spec({"vendor": "Intel"}), [arc, models["T4"]])
+    assert list(classes) == ["c", "c-ts-percent"]
+    for _, expression in classes.values():
+        assert "computeAPI" not in expression
+        assert 'driverVersion != ""' in expression
+        assert 'vendor == "intel"' in expression
+
+
+def test_no_card_can_bring_about_a_class_for_the_vendor_of_no_gpu(cards):
+    assert model_of(replace(cards["T4"], vendor="none", compute_api="none")) is None
+
+
+def test_quotas_have_a_class_of_their_own(cards):
+    model = model_of(replace(cards["T4"], strategies=(), quota_limits=QuotaLimits("sGPU", 16, 1)))
+    classes = device_classes("c", parse_spec({"sharing": ["sGPU"]}), [model])
+    assert {name: units for name, (units, _) in classes.items()} == {"c": 1, "c-sgpu-percent": 100}
+    assert dict(re.findall(r'\]\.(\w+) == "(\w+)"', classes["c-sgpu-percent"][1])) == {
+        "deviceType": "partition",
+        "partitionTechnology": "sGPU",
+        "sharingStrategy": "sgpu",
+    }
+    assert list(device_classes("c", parse_spec({"sharing": ["ts"]}), [model])) == ["c"]

@@ -1,0 +1,18 @@
+"""The condition that GPUClasses and GPUGrants have."""
+
+from dra_plugin.kube.events import timestamp
+from dra_plugin.model.claims import Json
+
+
+def ready_condition(item: Json, reason: str, message: str) -> Json:
+    """True for the reason `Ready`. It keeps its time for as long as that stays as it is."""
+    is_ready, before = str(reason == "Ready"), (item.get("status") or {}).get("conditions") or []
+    since = (c["lastTransitionTime"] for c in before if c["status"] == is_ready)
+    return {
+        "type": "Ready",
+        "status": is_ready,
+        "reason": reason,
+        "message": message,
+        "observedGeneration": item["metadata"]["generation"],
+        "lastTransitionTime": next(since, timestamp()),
+    }

@@ -1,0 +1,118 @@
+"""Optional pods: their requests fall back to the device that stands for no GPU."""
+
+import logging
+from collections.abc import Callable
+from urllib.parse import quote
+
+from dra_plugin.control.denial import Denial
+from dra_plugin.control.known_classes import is_our_entry
+from dra_plugin.kube.api import Api, ApiError
+from dra_plugin.model.claims import Json
+from dra_plugin.model.names import DRIVER, NO_GPU, NO_GPU_CLASS
+from dra_plugin.model.refusal import quoted
+
+log = logging.getLogger(__name__)
+
+MODE = f"{DRIVER}/mode"
+MODE_FIELD = f"metadata.annotations[{quoted(MODE)}]"
+
+_ASKED = "asked"
+_MAX_SUBREQUESTS = 8
+_MAX_NAMED_REQUESTS = 32
+_LOOKUP_S = 2.0
+
+
+def is_optional(pod: Json) -> bool:
+    text = (pod["metadata"].get("annotations") or {}).get(MODE, "required")
+    mode = str(text).strip().lower()
+    if mode not in ("optional", "required"):
+        raise Denial(f"{MODE_FIELD}: {quoted(text)} is neither optional nor required")
+    return mode == "optional"
+
+
+def owning_pod(claim: Json, namespace: str) -> Json | None:
+    """As an event's subject."""
+    for owner in claim["metadata"].get("ownerReferences") or []:
+        if (owner.get("apiVersion"), owner.get("kind")) == ("v1", "Pod") and owner.get("controller"):
+            return {
+                "namespace": namespace,
+                **{k: owner.get(k) for k in ("apiVersion", "kind", "name", "uid")},
+            }
+    return None
+
+
+def is_for_optional_pod(api: Api, claim: Json, namespace: str) -> bool:
+    """In doubt it is not: the pod then waits for a card, and its claim is still steered."""
+    if not (owner := owning_pod(claim, namespace)):
+        return False
+    path = f"/api/v1/namespaces/{namespace}/pods/{quote(str(owner['name']), safe='')}"
+    try:
+        pod = api.request("GET", path, timeout_s=_LOOKUP_S)
+        return pod["metadata"].get("uid") == owner["uid"] and is_optional(pod)
+    except (ApiError, Denial) as error:
+        log.warning(
+            "The pod %s in %s is taken to require its GPU: %s", quoted(owner["name"]), namespace, error
+        )
+        return False
+
+
+def options_of(request: Json) -> list[Json]:
+    return [request["exactly"]] if request.get("exactly") else request.get("firstAvailable") or []
+
+
+def is_fallback(option: Json) -> bool:
+    return option.get("deviceClassName") == NO_GPU_CLASS
+
+
+def can_fall_back(request: Json) -> bool:
+    options = options_of(request)
+    return len(options) < _MAX_SUBREQUESTS and not any(
+        is_fallback(o) or o.get("adminAccess") for o in options
+    )
+
+
+def with_fallbacks(
+    devices: Json, names: set[str], suits: Callable[[Json, Json], bool] = lambda _entry, _option: True
+) -> Json:
+    """`devices` with no-gpu as the last choice of those requests; as it is, if that would be invalid.
+
+    `suits` says whether configuration that names no request is meant for a request or subrequest.
+    """
+    requests = [_with_fallback(r) if r.get("name", "") in names else r for r in devices["requests"]]
+    real: dict[str, dict[str, Json]] = {}  # what each name stood for, by the names that say so from now on
+    for request in requests:
+        name = request.get("name", "")
+        options = request.get("firstAvailable") or []
+        real[name] = {f"{name}/{o.get('name')}": o for o in options if not is_fallback(o)}
+        if not options:
+            real[name] = {name: request.get("exactly") or {}}
+
+    def scoped(entry: Json) -> Json:
+        if entry.get("requests"):
+            found = [each for name in entry["requests"] for each in (real[name] if name in names else [name])]
+        else:
+            every = {name: option for options in real.values() for name, option in options.items()}
+            # A node passes over a device of the other kind, but only for an entry that does not name it.
+            found = [name for name, option in every.items() if suits(entry, option)] or list(every)
+        return entry | {"requests": list(dict.fromkeys(found))}
+
+    changed: Json = {}
+    if devices.get("constraints"):
+        changed["constraints"] = [scoped(entry) for entry in devices["constraints"]]
+    if devices.get("config"):
+        changed["config"] = [scoped(entry) if is_our_entry(entry) else entry for entry in devices["config"]]
+    entries = (entry for part in changed.values() for entry in part)
+    if any(len(entry.get("requests") or ()) > _MAX_NAMED_REQUESTS for entry in entries):
+        return devices
+    return devices | changed | {"requests": requests}
+
+
+def _with_fallback(request: Json) -> Json:
+    options = request.get("firstAvailable") or [
+        {"name": _ASKED} | {key: value for key, value in request["exactly"].items() if key != "adminAccess"}
+    ]
+    taken = {option.get("name") for option in options}
+    names = (NO_GPU, *(f"{NO_GPU}-{n}" for n in range(2, _MAX_SUBREQUESTS + 1)))
+    fallback = {"name": next(n for n in names if n not in taken), "deviceClassName": NO_GPU_CLASS, "count": 1}
+    rest = {key: value for key, value in request.items() if key != "exactly"}
+    return rest | {"firstAvailable": [*options, fallback]}
