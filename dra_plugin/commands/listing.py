@@ -5,12 +5,14 @@ import os
 from collections.abc import Iterator
 
 from dra_plugin.commands.reading import Reading, read_node, state_dir_of
-from dra_plugin.commands.report import Exit, Report
+from dra_plugin.commands.report import Exit, Report, some
 from dra_plugin.host_options import host_of
 from dra_plugin.model.claims import Json
-from dra_plugin.model.names import device_name, placement_named
-from dra_plugin.model.status import CardStatus, Tenancy
-from partition.cards import Card, Instance, Placement
+from dra_plugin.model.grants import Access
+from dra_plugin.model.holdings import part_of
+from dra_plugin.model.names import device_name, physical_gpu_name, placement_named
+from dra_plugin.model.status import CardStatus, NodeStatus, Tenancy
+from partition.cards import Card, Instance, Placement, Quota
 from partition.host import read_text
 
 _WIDTH = 88  # a profile such as 1g.10gb+me fits an eighth
@@ -18,30 +20,39 @@ _WIDTH = 88  # a profile such as 1g.10gb+me fits an eighth
 
 def run(options: argparse.Namespace) -> Report:
     host = host_of(options)
-    reading = read_node(host, state_dir_of(options), options.node_name or os.uname().nodename)
+    reading = read_node(host, state_dir_of(options), options.node_name or os.uname().nodename.lower())
     data = _node(reading, read_text(host.sys / "module/nvidia/version"))
-    return Report(Exit.UNKNOWN if reading.gaps else Exit.OK, data, list(_lines(data)))
+    return Report(Exit.UNKNOWN if data["unread"] else Exit.OK, data, list(_lines(data)))
 
 
 def _node(reading: Reading, driver_version: str | None) -> Json:
-    status = reading.status
+    status, access = reading.status, reading.status.access
+    drivers = [("nvidia", driver_version)] if driver_version else []
+    cards = (s.card for s in status.cards if s.card and not (driver_version and s.vendor == "nvidia"))
+    drivers += sorted({(card.vendor, card.driver_version) for card in cards if card.driver_version})
+    blind = (
+        ["the plugin cannot read the GPUGrants, so it grants nothing"] if access and access.is_blind else []
+    )
     return {
         "node": status.node,
         "source": "plugin" if reading.from_plugin else "direct",
         "pluginVersion": status.plugin_version or None,
         "platform": status.platform,
         "bareMetal": status.bare_metal,
-        "drivers": [{"vendor": "nvidia", "version": driver_version}] if driver_version else [],
-        "cards": [_card(card) for card in status.cards],
-        "unread": list(reading.gaps),
+        "drivers": [{"vendor": vendor, "version": version} for vendor, version in drivers],
+        "grantsRequired": access.required if access else None,
+        "cards": [_card(status, card) for card in status.cards],
+        "unread": [*reading.gaps, *blind],
     }
 
 
-def _card(status: CardStatus) -> Json:
+def _card(node: NodeStatus, status: CardStatus) -> Json:
     card = status.card
+    limits = card.quota_limits if card else None
     instances = sorted(card.instances, key=lambda i: i.placement.start) if card else []
     return {
         "address": status.address,
+        "name": physical_gpu_name(node.node, status.address),
         "vendor": status.vendor,
         "productName": card and card.product_name,
         "uuid": (card and card.uuid) or None,
@@ -50,10 +61,31 @@ def _card(status: CardStatus) -> Json:
         "phase": status.phase,
         "message": status.message,
         "partitioned": bool(card and card.partitioned),
+        "partitionTechnology": card and (limits.technology if limits else card.partition_technology),
         "units": _units(card.whole) if card else 0,
         "partitions": [_partition(card, instance) for instance in instances if card],
+        "quotas": [
+            {"name": q.name, "percent": q.percent, "memoryMiB": q.memory_mib}
+            for q in (card.quotas if card else ())
+        ],
+        "maxQuotas": limits.count if limits else 0,
         "holders": [_holder(card, tenancy) for tenancy in status.tenancies],
         "otherProcesses": [{"pid": process.pid, "name": process.name} for process in status.foreign],
+        **_grants(node.access, status.address),
+    }
+
+
+def _grants(access: Access | None, address: str) -> Json:
+    if access is None or access.is_blind:
+        return {"grants": None, "restricted": None, "grantedTo": None}
+    allowed = access.namespaces(address)
+    return {
+        "grants": [
+            {"name": g.name, "namespaces": sorted(g.namespaces), "exclusive": g.exclusive}
+            for g in sorted(access.covering(address), key=lambda grant: grant.name)
+        ],
+        "restricted": allowed is not None,
+        "grantedTo": None if allowed is None else sorted(allowed),
     }
 
 
@@ -72,6 +104,7 @@ def _partition(card: Card, instance: Instance) -> Json:
 def _holder(card: Card | None, tenancy: Tenancy) -> Json:
     holding, usage = tenancy.holding, tenancy.holding.usage
     placement = card and placement_named(card, holding.device)
+    part = card and part_of(card, tenancy.uid, holding)
     return {
         "namespace": tenancy.namespace,
         "claim": tenancy.claim,
@@ -79,6 +112,7 @@ def _holder(card: Card | None, tenancy: Tenancy) -> Json:
         "pods": list(tenancy.pods),
         "device": holding.device,
         "partition": holding.placement_name if holding.is_partition else None,
+        "quota": part.name if isinstance(part, Quota) else None,
         "kind": "admin" if holding.admin else holding.kind,
         "sharePercent": usage.percent if usage and holding.offered_strategy else None,
         "memoryMiB": None
@@ -101,6 +135,8 @@ def _lines(node: Json) -> Iterator[str]:
     yield f"Node:     {node['node']} ({node['platform']}, {machine})"
     yield f"Drivers:  {drivers or 'none'}"
     yield f"Plugin:   {node['pluginVersion'] or no_plugin}"
+    rules = {True: "required", False: "only exclusive ones bind", None: "not known"}
+    yield f"Grants:   {rules[node['grantsRequired']]}"
     yield from (f"Unknown:  {gap}" for gap in node["unread"])
     if not node["cards"]:
         yield "Cards:    none"
@@ -111,8 +147,10 @@ def _lines(node: Json) -> Iterator[str]:
 
 def _card_lines(card: Json) -> Iterator[str]:
     memory = f"{card['memoryMiB']}Mi" if card["memoryMiB"] else ""
-    words = (card["address"], card["productName"], memory, card["phase"], card["partitioned"] and "MIG on")
+    mode = card["partitioned"] and f"{card['partitionTechnology']} on"
+    words = (card["address"], card["productName"], memory, card["phase"], mode)
     yield "  ".join(word for word in words if word)
+    yield from (f"  {line}" for line in _grant_lines(card))
     if card["message"]:
         yield f"  {card['message']}"
     if card["units"]:
@@ -123,8 +161,16 @@ def _card_lines(card: Json) -> Iterator[str]:
         holders = [_holding(h) for h in card["holders"] if h["partition"] == partition["device"]]
         unclaimed = "no claim, but in use" if partition["pids"] else "no claim, idle"
         rows += [(places[partition["device"]], text) for text in holders or [unclaimed]]
+    for quota in card["quotas"]:
+        holders = [_holding(h) for h in card["holders"] if h["quota"] == quota["name"]]
+        rows += [
+            (f"quota {quota['percent']}% {quota['memoryMiB']}Mi", text) for text in holders or ["no claim"]
+        ]
+    made = {quota["name"] for quota in card["quotas"]}
     rows += [
-        (h["partition"] or "whole card", _holding(h)) for h in card["holders"] if h["partition"] not in places
+        (h["partition"] or ("missing quota" if h["quota"] else "whole card"), _holding(h))
+        for h in card["holders"]
+        if h["partition"] not in places and h["quota"] not in made
     ]
     rows += [
         ("other process", f"{process['name']} (pid {process['pid']})") for process in card["otherProcesses"]
@@ -133,7 +179,20 @@ def _card_lines(card: Json) -> Iterator[str]:
     yield from (f"  {place:{width}}  {text}" for place, text in rows)
 
 
+def _grant_lines(card: Json) -> Iterator[str]:
+    users = f"for {some(card['grantedTo']) or 'no namespace'}" if card["restricted"] else "open to all"
+    yield f"PhysicalGPU {card['name']}" + ("" if card["grants"] is None else f", {users}")
+    for grant in card["grants"] or ():
+        yield f"GPUGrant {grant['name']}: {some(grant['namespaces'])}{' (exclusive)' * grant['exclusive']}"
+
+
 def _drawing(card: Json) -> list[str]:
+    if card["partitioned"] and card["maxQuotas"]:
+        percent, memory_mib = (
+            sum(quota[key] for quota in card["quotas"]) for key in ("percent", "memoryMiB")
+        )
+        text = f"{len(card['quotas'])} of {card['maxQuotas']} quotas, with {percent}% and {memory_mib}Mi"
+        return [f"|{text:{_WIDTH - 1}}|"]
     if not card["partitioned"]:
         return [f"|{'whole card':{_WIDTH - 1}}|"]
     step = _WIDTH // card["units"]

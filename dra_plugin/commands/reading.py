@@ -17,6 +17,8 @@ from partition.discovery import Bus
 from partition.errors import HardwareError, Lost
 from partition.host import Host, read_text
 from partition.nvidia.adapter import Nvidia
+from partition.vendor import Vendor
+from partition.vendors import all_vendors
 from partition.vfio.functions import is_vfio
 
 
@@ -49,27 +51,34 @@ def read_node(host: Host, state_dir: Path, node: str) -> Reading:
     def on(address: str) -> list[Tenancy]:
         return [tenancy for tenancy in tenancies if tenancy.holding.card == address]
 
-    nvidia = Nvidia(host, hook=None)
+    bus, vendors = _bus(host), all_vendors(host)
     try:
-        devices = nvidia_devices(host)
-        cards = [_read_card(host, nvidia, d, records.get(d.address), on(d.address)) for d in devices]
+        cards = [_read_card(host, v, d, records.get(d.address), on(d.address)) for d, v in bus.cards(vendors)]
     finally:
-        nvidia.close()
-    for address in sorted({t.holding.card for t in tenancies} - {device.address for device in devices}):
+        for vendor in vendors:
+            vendor.close()
+    for address in sorted({t.holding.card for t in tenancies} - {card.address for card in cards}):
         gone = Lost(f"card {address} has left the PCI bus")
-        cards.append(card_status(address, "nvidia", None, None, gone, tenancies=on(address)))
-    return Reading(NodeStatus(node, "", host.bare_metal, tuple(cards)), False, tuple(gaps))
+        last = records[address].description if address in records else None
+        cards.append(
+            card_status(address, last.vendor if last else "unknown", None, None, gone, tenancies=on(address))
+        )
+    return Reading(NodeStatus(node, "", host.bare_metal, tuple(cards), host.platform), False, tuple(gaps))
 
 
 def nvidia_devices(host: Host) -> list[PciDevice]:
+    return [device for device in _bus(host).scan() if Nvidia(host, hook=None).recognises(device)]
+
+
+def _bus(host: Host) -> Bus:
     if not host.sys.is_dir():  # it would pass for a node with no GPU
         raise CannotTell(f"there is no sysfs at {host.sys}; check --host-root and --sys-root")
     _let_workers_import()
-    return [device for device in Bus(host).scan() if Nvidia(host, hook=None).recognises(device)]
+    return Bus(host)
 
 
 def _let_workers_import() -> None:
-    """`python -m` finds a checkout in the current folder, which NVML's worker leaves off its path."""
+    """`python -m` finds a checkout in the current folder, which a library's worker leaves off its path."""
     root, path = Path(partition.__file__).parents[1], os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if (root / "pyproject.toml").exists() and str(root) not in path:
         os.environ["PYTHONPATH"] = os.pathsep.join([str(root), *filter(None, path)])
@@ -89,16 +98,16 @@ def _records(folder: Path, kind: type[R], gaps: list[str]) -> list[R]:
 
 
 def _read_card(
-    host: Host, nvidia: Nvidia, device: PciDevice, record: CardRecord | None, tenancies: Sequence[Tenancy]
+    host: Host, vendor: Vendor, device: PciDevice, record: CardRecord | None, tenancies: Sequence[Tenancy]
 ) -> CardStatus:
     remembered = record.description if record else None
     card: Card | None = None
     problem: HardwareError | None = None
     if is_vfio(device.driver):
-        card = replace(remembered, passed_through=True) if remembered else nvidia.describe_unseen(device)
+        card = replace(remembered, passed_through=True) if remembered else vendor.describe_unseen(device)
     else:
         try:
-            card, health = nvidia.examine(device)
+            card, health = vendor.examine(device)
             problem = Lost(f"the driver asks for {health.remedy}") if health.remedy else health.error
         except HardwareError as error:
             problem = error
@@ -108,5 +117,13 @@ def _read_card(
     faults = record.condition.faults if record else ()
     is_changed = bool(record and record.is_changed)
     return card_status(
-        device.address, "nvidia", device, card or remembered, problem, faults, tenancies, foreign, is_changed
+        device.address,
+        vendor.name,
+        device,
+        card or remembered,
+        problem,
+        faults,
+        tenancies,
+        foreign,
+        is_changed,
     )

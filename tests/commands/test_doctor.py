@@ -12,6 +12,7 @@ from dra_plugin.commands.doctor.runtime import cdi
 from dra_plugin.commands.reading import Reading
 from dra_plugin.kube.slices import SLICES
 from dra_plugin.model.faults import Cause, Fault
+from dra_plugin.model.grants import Access
 from dra_plugin.model.status import NodeStatus, Process, card_status
 from dra_plugin.model.terms import Layout, Policy, Terms
 from dra_plugin.node.status_socket import serve_status
@@ -217,6 +218,17 @@ def test_the_cluster():
     expect(cluster.slices(half, expects_offers=True), "fault", "1 of its 2")
 
 
+def test_grants_and_a_pool_with_no_card():
+    expect(cluster.grants(None, has_crd=False), "warning", "lacks the GPUGrant CRD", "kubectl apply")
+    expect(cluster.grants(Access(required=True, is_readable=False), False), "fault", "CRD", "no pod")
+    expect(cluster.grants(Access(required=True, is_readable=False), True), "fault", "cannot read")
+    expect(cluster.grants(Access(is_readable=False), True), "warning", "cannot read")
+    expect(cluster.grants(Access(required=True), True), "ok", "needs one")
+    pool = [{"spec": {"pool": {"generation": 1, "resourceSliceCount": 1}, "devices": [{"name": "no-gpu"}]}}]
+    expect(cluster.slices(pool, expects_offers=True), "fault", "only no-gpu")
+    expect(cluster.slices(pool, expects_offers=False), "ok")
+
+
 def test_cards(card):
     expect(plugin.cards(reading_of(status_of(card))), "ok")
     expect(plugin.cards(reading_of(status_of(card, faults=[Fault(Cause.XID, "Xid 79")]))), "fault", "Xid 79")
@@ -269,5 +281,8 @@ def test_the_exit_status_tells_a_fault_from_a_check_that_was_not_made(simulate, 
         assert doctor("--kubeconfig", kubeconfig) == (0, {})
         answers["POST"] = 403
         assert doctor("--kubeconfig", kubeconfig) == (3, {"feature-gates": "unknown"})
-        assert doctor() == (3, dict.fromkeys(("cdi", "slices", "feature-gates", "scheduler"), "unknown"))
+        assert doctor() == (
+            3,
+            dict.fromkeys(("cdi", "slices", "grants", "feature-gates", "scheduler"), "unknown"),
+        )
     assert [call for call in seen if not (call.startswith("GET") or call.endswith("?dryRun=All"))] == []

@@ -51,8 +51,10 @@ def test_list_shows_the_same_with_and_without_the_plugin(simulate, on_node, kube
     (state / "claims" / f"half{TEMPORARY}").touch()
     (state / "claims/torn.json").write_text("{")
     before = sorted(state.rglob("*")), sim.changes()
-    done = on_node(sim, "list", "-o", "json")
-    assert (done.status, done.json["source"], done.json["cards"]) == (3, "direct", asked["cards"])
+    done = on_node(sim, "list", "-o", "json", "--node-name", asked["node"])
+    unknown = dict.fromkeys(("grants", "restricted", "grantedTo"))
+    assert (done.status, done.json["source"]) == (3, "direct")
+    assert done.json["cards"] == [card | unknown for card in asked["cards"]]
     assert "torn.json" in done.json["unread"][0]
     assert (sorted(state.rglob("*")), sim.changes()) == before
 
@@ -65,7 +67,7 @@ def test_a_node_with_no_gpu_or_no_driver(simulate, on_node, kubelet_root):
     assert on_node(empty, "list", "--sys-root", kubelet_root / "absent").status == 3
     assert on_node(empty, "compare").status == 3
     bare = simulate("T4", driver=None)
-    assert "Unsupported\n  card 0000:3b:00.0 has no driver" in on_node(bare, "list").out
+    assert re.search("Unsupported\n.*\n  card 0000:3b:00.0 has no driver", on_node(bare, "list").out)
     assert "module is not loaded" in on_node(bare, "compare").err
     assert list(kubelet_root.iterdir()) == []
 

@@ -20,4 +20,4 @@ class Check:
     details: tuple[str, ...] = ()
 
 
-NO_CARD = Check(Result.UNUSED, "this node has no NVIDIA card")
+NO_CARD = Check(Result.UNUSED, "this node has no card for NVIDIA's Linux driver")

@@ -4,8 +4,10 @@ import re
 from collections.abc import Sequence
 
 from dra_plugin.commands.doctor.check import Check, Result
-from dra_plugin.commands.report import counted
+from dra_plugin.commands.report import counted, missing_crd
 from dra_plugin.model.claims import Json
+from dra_plugin.model.grants import Access
+from dra_plugin.model.names import is_no_gpu
 from dra_plugin.model.terms import Layout, Terms
 
 Version = tuple[int, int, int]
@@ -90,11 +92,31 @@ def feature_gates(terms: Terms) -> Check:
     return Check(Result.WARNING, "some are off", remedy, details)
 
 
+def grants(access: Access | None, has_crd: bool) -> Check:
+    """`access` is None if the plugin does not say."""
+    is_required = bool(access and access.required)
+    result = Result.FAULT if is_required else Result.WARNING
+    effect = "no pod gets a card" if is_required else "no card can be reserved"
+    if not has_crd:
+        fault, remedy = missing_crd("GPUGrant")
+        return Check(result, f"{fault}, so {effect}", remedy)
+    if access is None:
+        return Check(Result.OK, "the GPUGrant CRD is installed")
+    if not access.is_readable:
+        remedy = "Read the plugin's log, and check that its ClusterRole is this release's."
+        return Check(result, f"the plugin cannot read the GPUGrants, so {effect}", remedy)
+    rule = "a namespace needs one" if is_required else "only exclusive ones bind"
+    return Check(Result.OK, f"the plugin reads the GPUGrants; {rule}")
+
+
 def slices(items: Sequence[Json], expects_offers: bool) -> Check:
     remedy = "Read the plugin's log and /readyz. It publishes once the kubelet has registered it."
-    if not items:
+    names = {d["name"] for item in items for d in item["spec"].get("devices") or []}
+    has_only_no_gpu = bool(names) and all(is_no_gpu(name) or name.startswith("pad-") for name in names)
+    if not items or (has_only_no_gpu and expects_offers):
         if expects_offers:
-            message = "this node has cards in service, but publishes no ResourceSlice"
+            published = "only no-gpu" if items else "no ResourceSlice"
+            message = f"this node has cards in service, but publishes {published}"
             return Check(
                 Result.FAULT, message, f"{remedy} Check that dra.offers has a kind that these cards have."
             )

@@ -11,11 +11,12 @@ from http import HTTPStatus
 from dra_plugin.commands.credentials import connect
 from dra_plugin.commands.doctor import cluster, driver, plugin, runtime
 from dra_plugin.commands.doctor.check import Check, Result
+from dra_plugin.commands.doctor.other_vendors import other_drivers
 from dra_plugin.commands.doctor.passthrough import passthrough
 from dra_plugin.commands.reading import read_node, state_dir_of
 from dra_plugin.commands.report import CannotTell, Exit, Report
 from dra_plugin.host_options import host_of
-from dra_plugin.kube.api import Api, ApiError
+from dra_plugin.kube.api import GPU_GRANTS, Api, ApiError
 from dra_plugin.kube.probe import probe_terms
 from dra_plugin.kube.slices import SLICES, slice_selector
 from dra_plugin.model.claims import Json
@@ -51,6 +52,9 @@ def run(options: argparse.Namespace) -> Report:
     host, state_dir = host_of(options), state_dir_of(options)
     reading = read_node(host, state_dir, options.node_name or os.uname().nodename.lower())
     cards = reading.status.cards
+    # Under WSL2 the driver is that of Windows, and there is no module.
+    nvidia = [card for card in cards if card.vendor == "nvidia" and host.platform == "native"]
+    others = [card for card in cards if card not in nvidia]
     kube = _Cluster(options.kubeconfig, options.node_name or reading.status.node)
     labels = kube.node.get("metadata", {}).get("labels", {})
     policy, _ = Policy(options.offers, evict=options.evict_on_failure).with_labels(labels)
@@ -61,6 +65,16 @@ def run(options: argparse.Namespace) -> Report:
         in_service = any(card.phase in (Phase.AVAILABLE, Phase.IN_USE) for card in cards)
         return cluster.slices(items, in_service and bool(policy.kinds))
 
+    def grants() -> Check:
+        try:
+            kube.api(with_node=False).request("GET", GPU_GRANTS, query={"limit": 1})
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return cluster.grants(reading.status.access, has_crd=False)
+            if reading.status.access is None:
+                raise
+        return cluster.grants(reading.status.access, has_crd=True)
+
     def gates() -> Check:
         return cluster.feature_gates(probe_terms(kube.api(), kube.name, kube.node["metadata"]["uid"], policy))
 
@@ -70,15 +84,17 @@ def run(options: argparse.Namespace) -> Report:
 
     partial = functools.partial
     checks: dict[str, Callable[[], Check]] = {
-        "driver": partial(driver.driver, host, cards),
-        "device-nodes": partial(driver.device_nodes, host, cards),
+        "driver": partial(driver.driver, host, nvidia),
+        "device-nodes": partial(driver.device_nodes, host, nvidia),
+        "other-drivers": partial(other_drivers, host, others),
         "cards": partial(plugin.cards, reading),
         "cdi": partial(runtime.cdi, host, str(options.cdi_dir), runtime_version),
         "plugin": partial(plugin.running, reading, state_dir),
         "mps-supervisor": partial(plugin.supervisor, reading, state_dir, "mps" in policy.kinds),
-        "memory-limits": partial(driver.memory_limits, host, cards, reading.from_plugin),
-        "passthrough": partial(passthrough, host, cards, options.vfio, options.vfio_allow_virtual_machines),
+        "memory-limits": partial(driver.memory_limits, host, nvidia, reading.from_plugin),
+        "passthrough": partial(passthrough, host, nvidia, options.vfio, options.vfio_allow_virtual_machines),
         "slices": slices,
+        "grants": grants,
         "feature-gates": gates,
         "scheduler": scheduler,
     }

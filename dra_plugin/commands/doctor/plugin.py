@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from dra_plugin import __version__
-from dra_plugin.commands.doctor.check import NO_CARD, Check, Result
+from dra_plugin.commands.doctor.check import Check, Result
 from dra_plugin.commands.reading import Reading
 from dra_plugin.commands.report import counted
-from dra_plugin.model.status import Phase
+from dra_plugin.model.status import CardStatus, Phase
 from partition.errors import HardwareError
 from partition.mps.client import SOCKET_NAME, Supervisor, SupervisorDown
 
@@ -28,11 +28,10 @@ def running(reading: Reading, state_dir: Path) -> Check:
 def cards(reading: Reading) -> Check:
     statuses = reading.status.cards
     if not (statuses or reading.gaps):
-        return NO_CARD
+        hint = "; if Windows has one, the plugin's log says why" if reading.status.platform == "wsl" else ""
+        return Check(Result.UNUSED, f"this node has no GPU{hint}")
     if bad := [status for status in statuses if status.phase in (Phase.UNHEALTHY, Phase.UNSUPPORTED)]:
-        remedy = "Bind each to a working nvidia driver."
-        if any(status.phase is Phase.UNHEALTHY for status in bad):
-            remedy = "End a failed card's pods, then run `nvidia-smi -r -i ADDRESS`, or reboot."
+        remedy = " ".join(dict.fromkeys(_remedy(status, reading.status.platform) for status in bad))
         details = tuple(f"{status.address}: {status.message}" for status in bad)
         return Check(Result.FAULT, f"{len(bad)} of {len(statuses)} out of service", remedy, details)
     if reading.gaps:
@@ -66,6 +65,15 @@ def supervisor(reading: Reading, state_dir: Path, offers_mps: bool) -> Check:
         message = f"the supervisor ({release or 'too old to tell'}) is older than the plugin ({plugin})"
         return Check(Result.WARNING, message, _REPLACE)
     return Check(Result.OK, f"gpu-dra {release} answers, with {counted(len(daemons), 'daemon')}")
+
+
+def _remedy(status: CardStatus, platform: str) -> str:
+    if platform == "wsl":
+        return "Install or update the driver in Windows, then run `wsl --shutdown` there."
+    if status.phase is Phase.UNSUPPORTED:
+        return f"Bind each {status.vendor} card to a working driver."
+    reset = "run `nvidia-smi -r -i ADDRESS`" if status.vendor == "nvidia" else "reload its driver"
+    return f"End a failed {status.vendor} card's pods, then {reset}, or reboot."
 
 
 def _numbers(release: str) -> list[int]:

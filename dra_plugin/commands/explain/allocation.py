@@ -1,12 +1,13 @@
 """Why the scheduler finds no devices for a pod's claims."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from dra_plugin.commands.explain.devices import Stock
 from dra_plugin.commands.explain.findings import Cause, Finding
 from dra_plugin.commands.explain.fitting import State, Want, fit, state_of
+from dra_plugin.commands.explain.grants import Rights, is_steered
 from dra_plugin.commands.explain.matching import matching
 from dra_plugin.commands.explain.snapshot import Snapshot
 from dra_plugin.commands.report import counted, some
@@ -17,7 +18,7 @@ NAMESPACE_REMEDY = (
     "Shares of one card or partition come from one namespace. Wait, select other devices, "
     "or have an operator set dra.allowCrossNamespaceSharing."
 )
-_BUSY = {State.HELD, State.FULL, State.CLOSED, State.IN_USE}
+_BUSY = {State.HELD, State.FULL, State.NO_QUOTA, State.CLOSED, State.IN_USE}
 
 
 def why_unallocated(claims: Sequence[Json], cluster: Snapshot) -> list[Finding]:
@@ -25,7 +26,7 @@ def why_unallocated(claims: Sequence[Json], cluster: Snapshot) -> list[Finding]:
     if cluster.classes is None:
         return [Finding(Cause.UNKNOWN, "the DeviceClasses cannot be read")]
     classes = {item["metadata"]["name"]: item for item in cluster.classes}
-    choices = [_wants(claim, request) for claim in claims for request in _requests(claim)]
+    choices = [_wants(claim, request) for claim in claims for request in requests_of(claim)]
     # The scheduler looks for every class first, also those of subrequests that it would not need.
     if missing := [w for choice in choices for w in choice if w.request["deviceClassName"] not in classes]:
         return [_about(want, _no_class(want, sorted(classes))) for want in missing]
@@ -35,10 +36,11 @@ def why_unallocated(claims: Sequence[Json], cluster: Snapshot) -> list[Finding]:
     if not stock.devices:
         return [_no_devices()]
 
+    rights = Rights(cluster)
     findings: list[Finding] = []
     usable: list[list[Want]] = []
     for choice in choices:
-        outcomes = [_examine(w, classes[w.request["deviceClassName"]], stock, cluster) for w in choice]
+        outcomes = [_examine(w, classes[w.request["deviceClassName"]], stock, rights) for w in choice]
         free = [outcome for outcome in outcomes if isinstance(outcome, Want)]
         if not any(isinstance(o, Finding) and o.cause is Cause.UNKNOWN for o in outcomes):
             usable.append(free)  # or a subrequest that cannot be evaluated might be the one that fits
@@ -48,7 +50,7 @@ def why_unallocated(claims: Sequence[Json], cluster: Snapshot) -> list[Finding]:
             # An error ends the search, so the subrequests after it are never tried.
             if not free or outcome.cause is Cause.SELECTOR_ERROR:
                 findings.append(_about(want, outcome))
-    if findings and not any(device.is_ours for device in stock.devices.values()):
+    if findings and not any(device.card for device in stock.devices.values()):
         return [_no_devices(), *findings]
     if not findings and fit(usable, stock) is False:
         message = "each request could be met alone, but no node has free devices for all of them together"
@@ -63,7 +65,7 @@ def why_unallocated(claims: Sequence[Json], cluster: Snapshot) -> list[Finding]:
     return findings
 
 
-def _requests(claim: Json) -> list[Json]:
+def requests_of(claim: Json) -> list[Json]:
     return claim["spec"].get("devices", {}).get("requests") or []
 
 
@@ -75,33 +77,50 @@ def _wants(claim: Json, request: Json) -> list[Want]:
     return [Want(name, f"{request['name']}/{sub['name']}", sub, (), constraints) for sub in subrequests]
 
 
-def _examine(want: Want, device_class: Json, stock: Stock, cluster: Snapshot) -> Want | Finding:
+def _examine(want: Want, device_class: Json, stock: Stock, rights: Rights) -> Want | Finding:
     """The want with its free devices, or why they are too few."""
-    devices = matching(want.request, device_class, stock, cluster.namespace)
+    devices = matching(want.request, device_class, stock, rights)
     if isinstance(devices, Finding):
         return devices
-    states = {device: state_of(device, want.request, stock, cluster.namespace) for device in devices}
-    spoilt = {d.node for d, state in states.items() if state is not State.FREE} if want.takes_all else set()
+    states = {device: state_of(device, want.request, stock, rights) for device in devices}
+    refused = [device for device in devices if states[device] is State.UNGRANTED]
+    harmless = {State.FREE, State.UNGRANTED} if is_steered(want.request, rights.namespace) else {State.FREE}
+    spoilt = {d.node for d, state in states.items() if state not in harmless} if want.takes_all else set()
     free = replace(want, devices=[d for d in devices if states[d] is State.FREE and d.node not in spoilt])
     if fit([[free]], stock) is not False:
         return free
     tally = Counter(states.values())
     details = tuple(f"{tally[state]} of {len(devices)}: {state.value}" for state in State if tally[state])
     number = "all devices that match" if want.takes_all else counted(want.request.get("count", 1), "device")
-    if fit([[replace(want, devices=devices)]], stock, idle=True) is False:
+    if fit([[replace(want, devices=devices)]], stock, idle=True) is False and not (
+        refused and want.takes_all
+    ):
         message = f"no node could give {number} at once, even if it were idle"
         remedy = "Ask for fewer, or loosen the constraints. Offers on the same silicon exclude each other."
         return Finding(Cause.NO_COMBINATION, message, remedy, details)
-    if tally[State.FOREIGN]:
-        message = "what the request could have is shared within another namespace"
-        return Finding(Cause.NAMESPACE_CONFLICT, message, NAMESPACE_REMEDY, details)
-    if tally.keys() & _BUSY or tally.keys() == {State.FREE}:
-        message = f"the cards are busy: no node has {number} free for the request"
-        return Finding(Cause.BUSY, message, "Wait for another pod to end, or ask for less.", details)
-    message = "the devices that the request needs are not in service"
-    return Finding(
-        Cause.OUT_OF_SERVICE, message, "Have an operator run `gpu-dra doctor` on the node.", details
+    shortage = replace(_shortage(set(tally) - {State.UNGRANTED}, number), details=details)
+    if not refused:
+        return shortage
+    ungranted = rights.why_not(refused, stock.devices.values())
+    barred = {device.node for device in refused if want.takes_all and State.UNGRANTED not in harmless}
+    allowed = [d for d in devices if states[d] is not State.UNGRANTED and d.node not in barred]
+    if fit([[replace(want, devices=allowed)]], stock, idle=True) is False:
+        return ungranted
+    return replace(
+        shortage, remedy=f"{shortage.remedy} {ungranted.remedy}", details=details + ungranted.details
     )
+
+
+def _shortage(states: Set[State], number: str) -> Finding:
+    if State.FOREIGN in states:
+        message = "what the request could have is shared within another namespace"
+        return Finding(Cause.NAMESPACE_CONFLICT, message, NAMESPACE_REMEDY)
+    if states & _BUSY or states == {State.FREE}:
+        message = f"the cards are busy: no node has {number} free for the request"
+        less = "" if states & _BUSY == {State.NO_QUOTA} else ", or ask for less"
+        return Finding(Cause.BUSY, message, f"Wait for another pod to end{less}.")
+    message = "the devices that the request needs are not in service"
+    return Finding(Cause.OUT_OF_SERVICE, message, "Have an operator run `gpu-dra doctor` on the node.")
 
 
 def _about(want: Want, finding: Finding) -> Finding:
@@ -120,6 +139,6 @@ def _no_class(want: Want, names: Sequence[str]) -> Finding:
 def _no_devices() -> Finding:
     return Finding(
         Cause.NO_DEVICES,
-        f"no node publishes a device of {DRIVER}",
+        f"no node publishes a card of {DRIVER}",
         "Have an operator check that the plugin's pods run, and run `gpu-dra doctor` in one.",
     )

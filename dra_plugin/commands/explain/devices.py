@@ -11,7 +11,17 @@ from typing import Any
 from dra_plugin.commands.explain.cel import Domain, Domains
 from dra_plugin.commands.explain.cel_values import Quantity, Semver
 from dra_plugin.model.claims import Json
-from dra_plugin.model.names import DRIVER, SHARE_PERCENT, Strategy, split_offer_name
+from dra_plugin.model.grants import FILTER_ATTRIBUTE
+from dra_plugin.model.names import (
+    DRIVER,
+    SHARE_PERCENT,
+    Strategy,
+    card_address,
+    physical_gpu_name,
+    split_offer_name,
+)
+
+TENANTS = ("heldBy", FILTER_ATTRIBUTE)  # the attributes that tell of namespaces
 
 Key = tuple[str, str, str]  # driver, pool, device
 Amounts = dict[tuple[str, ...], Fraction]  # of counters and of shared capacities
@@ -35,6 +45,16 @@ class Device:
     @property
     def is_pad(self) -> bool:
         return self.is_ours and self.key[2].startswith("pad-")
+
+    @functools.cached_property
+    def card(self) -> str:
+        """Its PhysicalGPU's name; empty for a pad, no-gpu or another driver's device."""
+        address = self.is_ours and card_address(self.key[2])
+        return physical_gpu_name(self.node, address) if address else ""
+
+    @property
+    def is_restricted(self) -> bool:
+        return bool(self.card) and FILTER_ATTRIBUTE in self.spec["attributes"]
 
     @property
     def is_shared(self) -> bool:
@@ -77,8 +97,8 @@ class Device:
             for name, counter in use["counters"].items()
         }
 
-    def unheld(self) -> "Device":
-        attributes = {name: value for name, value in self.spec["attributes"].items() if name != "heldBy"}
+    def open_to_all(self) -> "Device":
+        attributes = {name: value for name, value in self.spec["attributes"].items() if name not in TENANTS}
         return Device(self.key, self.node, self.spec | {"attributes": attributes})
 
     def size(self, name: str) -> Fraction:

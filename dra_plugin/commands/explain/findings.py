@@ -6,6 +6,7 @@ from enum import StrEnum
 
 class Cause(StrEnum):
     HAS_GPU = "HasGPU"
+    WITHOUT_GPU = "WithoutGPU"
     NO_SUCH_POD = "NoSuchPod"
     POD_ENDED = "PodEnded"
     NO_CLAIM = "NoClaim"
@@ -22,6 +23,7 @@ class Cause(StrEnum):
     BUSY = "Busy"
     OUT_OF_SERVICE = "OutOfService"
     NAMESPACE_CONFLICT = "NamespaceConflict"
+    NOT_GRANTED = "NotGranted"
     REFUSED = "Refused"
     NOT_SCHEDULED = "NotScheduled"
     PREPARE_FAILED = "PrepareFailed"

@@ -7,22 +7,27 @@ from enum import Enum
 from fractions import Fraction
 
 from dra_plugin.commands.explain.devices import Amounts, Device, Key, Stock
+from dra_plugin.commands.explain.grants import Rights
 from dra_plugin.commands.explain.matching import asked_capacity
 from dra_plugin.model.claims import Json
 from dra_plugin.model.devices import FAILED_TAINT
+from dra_plugin.model.names import QUOTAS
 
 _MAX_STEPS = 50_000
 
 
 class State(Enum):
     FREE = "free"
+    UNGRANTED = "not granted to the namespace"
     FOREIGN = "shared within another namespace"
     HELD = "held, or overlapping a device that is held"
     FULL = "shared, with too little left"
+    NO_QUOTA = "on a card that has as many quotas as it can have"
     CLOSED = "closed to further shares for now"
     IN_USE = "withdrawn while a process or a share uses the card"
     FAILED = "out of service: the card has failed or has no driver"
     WITHDRAWN = "withdrawn: the card has failed, has no driver, or runs a process outside Kubernetes"
+    FAILED_OR_PAUSED = "withdrawn: the card has failed, or is closed briefly to turn an ungranted claim away"
     TAINTED = "tainted, and the request does not tolerate it"
 
 
@@ -47,14 +52,16 @@ class Want:
         return [c["matchAttribute"] for c in applying if c.get("matchAttribute")]
 
 
-def state_of(device: Device, request: Json, stock: Stock, namespace: str) -> State:
+def state_of(device: Device, request: Json, stock: Stock, rights: Rights) -> State:
+    if not rights.allows(device):
+        return State.UNGRANTED
     taints = [t for t in device.spec.get("taints") or [] if not _is_tolerated(t, request)]
     if taints:
         return State.FAILED if any(t["key"] == FAILED_TAINT["key"] for t in taints) else State.TAINTED
     is_allocated = device.key in stock.allocated
     if stock.is_blocked(device):
         if (failed := stock.has_failed(device)) or is_allocated:
-            return State.FAILED
+            return State.FAILED_OR_PAUSED if device.is_restricted else State.FAILED
         if any(stock.used.get(name) for name in device.counters):
             return State.HELD
         return State.WITHDRAWN if failed is None else State.IN_USE
@@ -62,9 +69,11 @@ def state_of(device: Device, request: Json, stock: Stock, namespace: str) -> Sta
         return State.FREE
     if not device.is_shared if is_allocated else not _has_room(device.counters, stock.used, stock):
         return State.HELD
-    if not _has_room(device.share(asked_capacity(request)), stock.used, stock):
-        return State.FULL
-    if device.held_by not in (None, namespace):
+    share = device.share(asked_capacity(request))
+    if not _has_room(share, stock.used, stock):
+        quotas = {name: need for name, need in share.items() if name[-1] == QUOTAS}
+        return State.FULL if _has_room(quotas, stock.used, stock) else State.NO_QUOTA
+    if device.held_by not in (None, rights.namespace):
         return State.FOREIGN
     return State.CLOSED if device.is_closed else State.FREE
 

@@ -7,21 +7,28 @@ from fractions import Fraction
 
 from dra_plugin.commands.explain.cel import Selector, parse
 from dra_plugin.commands.explain.cel_values import CelError, Quantity, Semver, Unsupported
-from dra_plugin.commands.explain.devices import Device, Stock, amount
+from dra_plugin.commands.explain.devices import TENANTS, Device, Stock, amount
 from dra_plugin.commands.explain.findings import Cause, Finding
+from dra_plugin.commands.explain.grants import Rights, steering_selector
 from dra_plugin.commands.report import counted, some
 from dra_plugin.model.claims import Json
+from dra_plugin.model.grants import FILTER_ATTRIBUTE, filter_test
 
 
-def matching(request: Json, device_class: Json, stock: Stock, namespace: str) -> list[Device] | Finding:
+def matching(request: Json, device_class: Json, stock: Stock, rights: Rights) -> list[Device] | Finding:
     devices = list(stock.devices.values())
     owners = ((f"class {device_class['metadata']['name']}", device_class["spec"]), ("the request", request))
     for owner, spec in owners:
         for number, entry in enumerate(spec.get("selectors") or [], 1):
             selector, name = parse(entry["cel"]["expression"]), f"selector {number} of {owner}"
-            found = _selected(selector, name, devices, stock, namespace)
+            found = _selected(selector, name, devices, stock, rights)
             if isinstance(found, Finding):
                 return found
+            is_useless = not any(device.card and rights.allows(device) for device in found)
+            if is_useless and _steers_another(selector, rights.namespace):
+                message = f"{name} keeps to the cards that are granted to another namespace"
+                remedy = f"Make the claim again with this in its place: {steering_selector(rights.namespace)}"
+                return Finding(Cause.NO_MATCH, message, remedy)
             if all(device.is_pad for device in found):
                 return _no_match(selector, name, devices)
             devices = found
@@ -33,14 +40,14 @@ def asked_capacity(request: Json) -> dict[str, str]:
 
 
 def _selected(
-    selector: Selector, name: str, devices: Sequence[Device], stock: Stock, namespace: str
+    selector: Selector, name: str, devices: Sequence[Device], stock: Stock, rights: Rights
 ) -> list[Device] | Finding:
     found, shown = [], (_one_line(selector.text),)
     for device in devices:
         try:
-            # One that is left out only for its heldBy is kept, so that the holding is given as the cause.
-            is_foreign = device.held_by not in (None, namespace)
-            if selector.matches(device.variable) or (is_foreign and _passes(selector, device.unheld())):
+            # One that is left out only for its holder or its grants is kept, to give those as the cause.
+            is_foreign = device.held_by not in (None, rights.namespace) or not rights.allows(device)
+            if selector.matches(device.variable) or (is_foreign and _passes(selector, device.open_to_all())):
                 found.append(device)
         except Unsupported as error:
             return Finding(Cause.UNKNOWN, f"explain cannot evaluate {name}, because of {error}", "", shown)
@@ -53,6 +60,11 @@ def _selected(
             message = f"{name} fails on device {device.key[2]}, which stops the scheduler: {error}"
             return Finding(Cause.SELECTOR_ERROR, message, remedy, shown)
     return found
+
+
+def _steers_another(selector: Selector, namespace: str) -> bool:
+    """As in a claim that was copied from there."""
+    return f"{FILTER_ATTRIBUTE}.matches(" in selector.text and filter_test(namespace) not in selector.text
 
 
 def _passes(selector: Selector, device: Device) -> bool:
@@ -87,7 +99,7 @@ def _no_match(selector: Selector, name: str, devices: Sequence[Device]) -> Findi
 
 def _values(term: Selector, devices: Sequence[Device], wider: Sequence[Device]) -> list[str]:
     """What the devices have for each attribute or capacity that the term names."""
-    words = set(re.findall(r"\w+", term.text)) - {"heldBy"}  # its values are other tenants' namespaces
+    words = set(re.findall(r"\w+", term.text)) - set(TENANTS)
     values: dict[str, set[str]] = {name: set() for device in wider for name, _ in _fields(device)}
     for device in devices:
         for name, value in _fields(device):

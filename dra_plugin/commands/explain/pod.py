@@ -1,21 +1,19 @@
 """Follows a pod from its claims to its containers, and finds where it is stuck."""
 
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 
-from dra_plugin.commands.explain.allocation import NAMESPACE_REMEDY, why_unallocated
-from dra_plugin.commands.explain.devices import Stock, key_of, results
+from dra_plugin.commands.explain.allocation import why_unallocated
+from dra_plugin.commands.explain.devices import results
 from dra_plugin.commands.explain.findings import Cause, Finding
-from dra_plugin.commands.explain.snapshot import Snapshot, last_seen
+from dra_plugin.commands.explain.refusals import SEE_REASONS, not_granted, refused_lately, refused_now
+from dra_plugin.commands.explain.snapshot import Snapshot, last_event
 from dra_plugin.model.allocations import Allocation
-from dra_plugin.model.claims import Json, results_of
+from dra_plugin.model.claims import Json, all_results_of, fallbacks_of
 from dra_plugin.model.names import DRIVER, GENERATED_CLAIMS
 from dra_plugin.model.refusal import Reason
 
-# While a claim is being refused, the plugin repeats its event every minute.
-_REFUSAL_LASTS = timedelta(seconds=150)
 _CANNOT_START = ("CreateContainerError", "RunContainerError", "StartError")
-_SEE_REASONS = "docs/troubleshooting.md has each reason."
 
 
 def explain(pod: Json, cluster: Snapshot, now: datetime) -> list[Finding]:
@@ -31,7 +29,7 @@ def explain(pod: Json, cluster: Snapshot, now: datetime) -> list[Finding]:
     if problems := [finding for finding in found.values() if isinstance(finding, Finding)]:
         return problems
     # Another driver's claim, such as a network's, often belongs to no container.
-    gpus = {name: claim for name, claim in claims.items() if results_of(claim) or not results(claim)}
+    gpus = {name: claim for name, claim in claims.items() if all_results_of(claim) or not results(claim)}
     if not gpus:
         remedy = "Name a claim or template in spec.resourceClaims, and that entry in resources.claims."
         return [Finding(Cause.NO_CLAIM, f"the pod has no claim for a device of {DRIVER}", remedy)]
@@ -67,11 +65,11 @@ def _claim_of(entry: Json, pod: Json, cluster: Snapshot) -> Json | Finding:
         message = f"there is no ResourceClaimTemplate {template}"
         if GENERATED_CLAIMS not in pod["metadata"].get("labels", {}):
             return Finding(Cause.NO_SUCH_TEMPLATE, message, "Create it in the pod's namespace.")
-        failure = _last_event(cluster.events(pod), "FailedGPUClaim")
+        failure = last_event(cluster.events(pod), "FailedGPUClaim")
         remedy = "gpu-dra's controller makes it. If this lasts, have an operator check that it runs."
         return Finding(Cause.NO_SUCH_TEMPLATE, message, remedy, (failure["message"],) if failure else ())
     message = f"the controller manager has not made a claim from the template {template}"
-    if failure := _last_event(cluster.events(pod), "FailedResourceClaimCreation"):
+    if failure := last_event(cluster.events(pod), "FailedResourceClaimCreation"):
         return Finding(Cause.NO_SUCH_CLAIM, message, details=(failure.get("message", ""),))
     return Finding(Cause.WAITING, f"{message} yet")
 
@@ -97,19 +95,19 @@ def _unbound(pod: Json, claims: Sequence[Json], cluster: Snapshot, now: datetime
     if gates := pod["spec"].get("schedulingGates"):
         names = ", ".join(gate["name"] for gate in gates)
         return [Finding(Cause.NOT_SCHEDULED, f"the pod is held back by the scheduling gates {names}")]
-    if refused := [finding for claim in claims if (finding := _refused_now(claim, cluster))]:
+    if refused := [finding for claim in claims if (finding := refused_now(claim, cluster))]:
         return refused
     waiting = [claim for claim in claims if not results(claim)]
     findings = why_unallocated(waiting, cluster) if waiting else []
     unjudged = [c for c in claims if Allocation(c).awaited and not Allocation(c).is_ready]
     if all(finding.cause in (Cause.BUSY, Cause.UNKNOWN) for finding in findings):
         # Between two refusals the claim shows nothing, and the offers that refused it may be closed.
-        lately = (_refused_lately(claim, cluster, now) for claim in (*waiting, *unjudged))
+        lately = (refused_lately(claim, cluster, now) for claim in (*waiting, *unjudged))
         findings = [*filter(None, lately), *findings]
     if findings:
         return findings
     if unjudged:
-        message = "the scheduler has picked a share and waits for the node's verdict, which takes about 5 s"
+        message = "the scheduler has picked a device and waits for the node's verdict, which takes about 5 s"
         remedy = "If this lasts, have an operator check the plugin on that node."
         return [Finding(Cause.WAITING, message, remedy, claim=unjudged[0]["metadata"]["name"])]
     said = scheduler_message(pod)
@@ -126,45 +124,12 @@ def _unbound(pod: Json, claims: Sequence[Json], cluster: Snapshot, now: datetime
         remedy = "The free ones may be on nodes that the pod cannot use." if cluster.all_claims else ""
         return [Finding(Cause.UNKNOWN, message, remedy)]
     if not waiting and any(Allocation(claim).awaited for claim in claims) and _is_reserved(pod, claims):
-        return [Finding(Cause.WAITING, "the node has accepted the share, and the pod is about to be bound")]
+        return [Finding(Cause.WAITING, "the node has accepted the device, and the pod is about to be bound")]
     return [Finding(Cause.NOT_SCHEDULED, "the scheduler finds no node for the pod; see what it says")]
 
 
 def _is_reserved(pod: Json, claims: Sequence[Json]) -> bool:
     return all(pod["metadata"]["uid"] in (user["uid"] for user in Allocation(c).pods) for c in claims)
-
-
-def _refused_now(claim: Json, cluster: Snapshot) -> Finding | None:
-    allocation = Allocation(claim)
-    if not allocation.awaited or allocation.is_ready:
-        return None
-    if refusal := allocation.refusal:
-        return _refusal(claim, refusal.reason, refusal.message, "refuses")
-    devices = Stock(cluster.slices or [], ()).devices
-    for result in allocation.awaited:
-        if (device := devices.get(key_of(result))) and device.held_by not in (None, cluster.namespace):
-            message = f"{result['device']} is shared within another namespace"
-            return _refusal(claim, Reason.NAMESPACE_CONFLICT, message, "will refuse")
-    return None
-
-
-def _refused_lately(claim: Json, cluster: Snapshot, now: datetime) -> Finding | None:
-    events = [e for e in cluster.events(claim) or [] if e.get("source", {}).get("component") == DRIVER]
-    event = _last_event(events, *Reason)
-    if event and last_seen(event) and now - datetime.fromisoformat(last_seen(event)) < _REFUSAL_LASTS:
-        return _refusal(claim, event["reason"], event.get("message", ""), "has just refused")
-    return None
-
-
-def _refusal(claim: Json, reason: str, message: str, verb: str) -> Finding:
-    is_namespace = reason == Reason.NAMESPACE_CONFLICT
-    return Finding(
-        Cause.NAMESPACE_CONFLICT if is_namespace else Cause.REFUSED,
-        f"the node {verb} the share that the scheduler picked",
-        NAMESPACE_REMEDY if is_namespace else _SEE_REASONS,
-        (f"{reason}: {message}",),
-        claim["metadata"]["name"],
-    )
 
 
 def _on_node(pod: Json, claims: Sequence[Json], cluster: Snapshot) -> Finding:
@@ -183,11 +148,13 @@ def _on_node(pod: Json, claims: Sequence[Json], cluster: Snapshot) -> Finding:
         events = cluster.events(pod)
         if events is None:
             return Finding(Cause.UNKNOWN, f"the pod has not started on {node}, and its events cannot be read")
-        if event := _last_event(events, "FailedPrepareDynamicResources"):
+        if event := last_event(events, "FailedPrepareDynamicResources"):
             message = f"node {node} could not prepare the devices; the kubelet keeps trying"
-            return Finding(Cause.PREPARE_FAILED, message, _SEE_REASONS, (event.get("message", ""),))
+            if f"{Reason.NOT_GRANTED}: " in event.get("message", ""):
+                return not_granted(message, event["message"], claims, cluster)
+            return Finding(Cause.PREPARE_FAILED, message, SEE_REASONS, (event.get("message", ""),))
         has_run = False
-    devices = tuple(f"{r['request']}: {r['device']}" for claim in claims for r in results_of(claim))
+    devices = tuple(f"{r['request']}: {r['device']}" for claim in claims for r in all_results_of(claim))
     if not has_run:
         reasons = sorted({state["waiting"].get("reason", "") for state in states if "waiting" in state})
         message = f"the devices are allocated on {node}, and no container has started yet"
@@ -201,6 +168,16 @@ def _on_node(pod: Json, claims: Sequence[Json], cluster: Snapshot) -> Finding:
     if any(resource.get("health") == "Unhealthy" for resource in health):
         message = f"the pod has its devices on {node}, but one of them has failed"
         return Finding(Cause.OUT_OF_SERVICE, message, "Delete the pod, so that it is placed again.", devices)
+    if without := [(claim, fallback) for claim in claims for fallback in fallbacks_of(claim)]:
+        claim, fallback = without[0]
+        return Finding(
+            Cause.WITHOUT_GPU,
+            f"the request is optional, and the pod runs on {node} without a card for it",
+            "Its file under /var/run/gpu-dra in the container has the reason. Only a new pod can get a card.",
+            devices,
+            claim["metadata"]["name"],
+            fallback.request.partition("/")[0],
+        )
     return Finding(Cause.HAS_GPU, f"the pod has its devices on {node}", "", devices)
 
 
@@ -224,7 +201,3 @@ def _start_failure(containers: Sequence[Json]) -> Finding | None:
 
 def _condition(pod: Json, kind: str) -> Json:
     return next((c for c in pod.get("status", {}).get("conditions") or [] if c["type"] == kind), {})
-
-
-def _last_event(events: Sequence[Json] | None, *reasons: str) -> Json | None:
-    return next((event for event in reversed(events or []) if event.get("reason") in reasons), None)

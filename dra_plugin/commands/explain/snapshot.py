@@ -1,12 +1,12 @@
 """Reads what the API server knows about a pod. What the user may not read is noted, and is no failure."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from http import HTTPStatus
 from typing import Protocol
 
 from dra_plugin.commands.report import CannotTell
-from dra_plugin.kube.api import CLAIMS, RESOURCES, ApiError
+from dra_plugin.kube.api import CLAIMS, GPU_GRANTS, RESOURCES, ApiError
 from dra_plugin.model.claims import Json
 
 
@@ -49,6 +49,10 @@ class Snapshot:
         return self._list(f"{RESOURCES}/resourceslices", "ResourceSlices")
 
     @functools.cached_property
+    def grants(self) -> list[Json] | None:
+        return self._list(GPU_GRANTS, "GPUGrants")
+
+    @functools.cached_property
     def all_claims(self) -> list[Json] | None:
         return self._list(CLAIMS, "the claims of all namespaces")
 
@@ -74,6 +78,10 @@ class Snapshot:
             if (note := f"{what} ({why})") not in self.unread:
                 self.unread.append(note)
             return None
+
+
+def last_event(events: Sequence[Json] | None, *reasons: str) -> Json | None:
+    return next((event for event in reversed(events or []) if event.get("reason") in reasons), None)
 
 
 def last_seen(event: Json) -> str:

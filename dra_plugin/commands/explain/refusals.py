@@ -1,0 +1,78 @@
+"""What a node has said, or is about to say, against the devices that the scheduler picked."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from dra_plugin.commands.explain.allocation import NAMESPACE_REMEDY, requests_of
+from dra_plugin.commands.explain.devices import Stock, key_of
+from dra_plugin.commands.explain.findings import Cause, Finding
+from dra_plugin.commands.explain.grants import Rights, is_steered, steering_selector
+from dra_plugin.commands.explain.snapshot import Snapshot, last_event, last_seen
+from dra_plugin.model.allocations import Allocation
+from dra_plugin.model.claims import Json
+from dra_plugin.model.names import DRIVER
+from dra_plugin.model.refusal import Reason
+
+SEE_REASONS = "docs/troubleshooting.md has each reason."
+
+# While a claim is being refused, the plugin repeats its event every minute.
+_REFUSAL_LASTS = timedelta(seconds=150)
+
+
+def refused_now(claim: Json, cluster: Snapshot) -> Finding | None:
+    allocation = Allocation(claim)
+    if not allocation.awaited or allocation.is_ready:
+        return None
+    if refusal := allocation.refusal:
+        return _refusal(claim, cluster, refusal.reason, refusal.message, "refuses")
+    devices, rights = Stock(cluster.slices or [], ()).devices, Rights(cluster)
+    for device in filter(None, (devices.get(key_of(result)) for result in allocation.awaited)):
+        if not rights.allows(device):
+            finding = rights.why_not([device], devices.values())
+            message = "the node will refuse the card that the scheduler picked, as it is not granted"
+            return _with_selector(replace(finding, message=message), [claim], cluster.namespace)
+        if device.held_by not in (None, cluster.namespace):
+            message = f"{device.key[2]} is shared within another namespace"
+            return _refusal(claim, cluster, Reason.NAMESPACE_CONFLICT, message, "will refuse")
+    return None
+
+
+def refused_lately(claim: Json, cluster: Snapshot, now: datetime) -> Finding | None:
+    events = [e for e in cluster.events(claim) or [] if e.get("source", {}).get("component") == DRIVER]
+    event = last_event(events, *Reason)
+    if event and last_seen(event) and now - datetime.fromisoformat(last_seen(event)) < _REFUSAL_LASTS:
+        return _refusal(claim, cluster, event["reason"], event.get("message", ""), "has just refused")
+    return None
+
+
+def not_granted(message: str, said: str, claims: Sequence[Json], cluster: Snapshot) -> Finding:
+    """`said` is the node's own message, which names the grant."""
+    details = [said]
+    if cluster.slices is not None:
+        details.append(Rights(cluster).usable(Stock(cluster.slices, ()).devices.values()))
+    finding = Finding(Cause.NOT_GRANTED, message, "Have an operator grant a card.", tuple(details))
+    return _with_selector(finding, claims, cluster.namespace)
+
+
+def _with_selector(finding: Finding, claims: Sequence[Json], namespace: str) -> Finding:
+    finding = replace(finding, claim=claims[0]["metadata"]["name"] if len(claims) == 1 else "")
+    # Only the first choice: an optional claim's last is no card, and needs no selector.
+    requests = (r.get("exactly") or r["firstAvailable"][0] for claim in claims for r in requests_of(claim))
+    if all(is_steered(request, namespace) for request in requests):
+        return finding
+    advice = "To go straight to a granted card, make the claim again with this selector in each request:"
+    return replace(finding, remedy=f"{finding.remedy} {advice} {steering_selector(namespace)}")
+
+
+def _refusal(claim: Json, cluster: Snapshot, reason: str, message: str, verb: str) -> Finding:
+    if reason == Reason.NOT_GRANTED:
+        return not_granted(f"the node {verb} the card that the scheduler picked", message, [claim], cluster)
+    is_namespace = reason == Reason.NAMESPACE_CONFLICT
+    return Finding(
+        Cause.NAMESPACE_CONFLICT if is_namespace else Cause.REFUSED,
+        f"the node {verb} the device that the scheduler picked",
+        NAMESPACE_REMEDY if is_namespace else SEE_REASONS,
+        (f"{reason}: {message}",),
+        claim["metadata"]["name"],
+    )

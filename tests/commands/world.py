@@ -1,0 +1,91 @@
+"""A cluster for `explain`, with the slices that the plugin would publish."""
+
+from datetime import UTC, datetime, timedelta
+
+from dra_plugin.commands.explain.command import report
+from dra_plugin.commands.explain.snapshot import Snapshot
+from dra_plugin.kube.api import GPU_GRANTS, RESOURCES, ApiError
+from dra_plugin.kube.slices import slice_object
+from dra_plugin.model.holdings import Holder, Holding
+from dra_plugin.model.names import device_name, placement_named
+from dra_plugin.model.offers import offers_of
+from dra_plugin.model.rules import Seat
+from dra_plugin.model.slices import no_gpu_contents, slice_contents
+from dra_plugin.model.terms import Policy, Terms
+from tests.support.claims import DRIVER, POOL, allocated
+from tests.support.manifests import ANY_CLASS, claim, pod
+
+UNSCHEDULABLE = {"type": "PodScheduled", "status": "False", "message": "1 cannot allocate all claims."}
+
+
+class World:
+    """One card, and the pod `job` of the namespace `team`."""
+
+    def __init__(self, card, layout):
+        self.card, self.name = card, device_name(card, card.whole)
+        self.terms = Terms(Policy(), layout, consumable_capacity=True, binding_conditions=True, taints=True)
+        self.pod = pod("job") | {"status": {"conditions": [UNSCHEDULABLE]}}
+        self.pod["metadata"]["uid"] = "uid-pod"
+        self.claims, self.seats, self.events, self.faults = [], [], [], []
+        self.grants, self.other_cards = [], []
+        self.closed, self.forbidden, self.publishes = set(), set(), True
+
+    def ask(self, *requests):
+        self.claim = claim("job", *requests)
+        self.claim["metadata"] |= {"uid": "uid-job", "namespace": "team"}
+        self.claims = [self.claim, *(c for c in self.claims if c["metadata"]["name"] != "job")]
+        return self
+
+    def allocate(self, found, node=None):
+        self.claim["status"] = {"allocation": {"devices": {"results": [found]}}}
+        self.pod["spec"]["nodeName"] = node
+        self.pod["status"] = {}
+
+    def hold(self, found, namespace="secret-team"):
+        self.claims.append(allocated("secret-claim", found, namespace=namespace)[1])
+        holding = Holding("gpu", found["device"], self.card.address)
+        placement = placement_named(self.card, found["device"])
+        self.seats.append(Seat(Holder("uid", namespace, (holding,)), holding, placement))
+
+    def event(self, uid, reason, message, age_s=0):
+        when = (datetime.now(UTC) - timedelta(seconds=age_s)).strftime("%Y-%m-%dT%H:%M:%SZ")
+        fields = {
+            "reason": reason,
+            "message": message,
+            "lastTimestamp": when,
+            "source": {"component": DRIVER},
+        }
+        self.events.append((uid, fields))
+
+    def request(self, _, path):
+        kind, name = path.split("/")[-2:]
+        objects = {"pods": [self.pod], "resourceclaims": self.claims}.get(kind, [])
+        for item in objects:
+            if item["metadata"]["name"] == name:
+                return item
+        raise ApiError(404, "not found")
+
+    def items(self, path, query=None):
+        kind = path.removeprefix(f"{RESOURCES}/")
+        if kind in self.forbidden:
+            raise ApiError(403, "forbidden")
+        if kind.endswith("events"):
+            return [event for uid, event in self.events if query["fieldSelector"].endswith(f"={uid}")]
+        if kind == GPU_GRANTS:
+            return self.grants
+        if kind == "resourceslices":
+            offered = [offers_of(self.card, True, self.seats, self.terms, self.closed, self.faults)]
+            offered += (offers_of(card, True, [], self.terms) for card in self.other_cards)
+            contents = slice_contents(offered if self.publishes else [], self.terms.layout)
+            contents |= no_gpu_contents(self.terms)
+            return [slice_object(POOL, "uid", key, part, 1, len(contents)) for key, part in contents.items()]
+        own = [c for c in self.claims if c["metadata"]["namespace"] == "team"]
+        return {"deviceclasses": [ANY_CLASS], "resourceclaims": self.claims}.get(kind, own)
+
+    def says(self, cause, *words, name="job"):
+        found = report(name, Snapshot(self, "team"))
+        text = found.render("text")
+        assert "secret" not in text + found.render("json")
+        assert (found.data["cause"], [word for word in words if word not in text]) == (cause, []), text
+        assert found.status == {"HasGPU": 0, "Unknown": 3}.get(cause, 1)
+        return text
