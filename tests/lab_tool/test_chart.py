@@ -10,6 +10,7 @@ import yaml
 
 from dra_plugin import __version__
 from dra_plugin.cli.options import add_controller_options, add_serve_options, add_supervisor_options
+from dra_plugin.model.names import NO_GPU_CLASS
 from hack.cluster import layout
 from tests.lab_tool.chart import HelmError, container, daemon_sets, helm, render, template, variables
 
@@ -21,6 +22,8 @@ EVERYTHING = [
     *MONITORING,
     "vfio.enabled=true",
     "kai.enabled=true",
+    "optional.enabled=true",
+    "oneDoor.enabled=true",
     "podLabels.b=1",
     "podLabels.a=2",
     "podAnnotations.a=3",
@@ -51,6 +54,9 @@ def test_every_flag_is_set_but_the_kubeconfig():
         ("dra.pollInterval=0.5", "GPU_DRA_POLL_INTERVAL", "0.5"),
         ("dra.allowCrossNamespaceSharing=true", "GPU_DRA_ALLOW_CROSS_NAMESPACE_SHARING", "true"),
         ("sharing.allowBurst=false", "GPU_DRA_ALLOW_BURST", "false"),
+        ("dra.offers={card,sgpu}", "GPU_DRA_OFFERS", "card,sgpu"),
+        ("grants.required=true", "GPU_DRA_GRANTS_REQUIRED", "true"),
+        ("optional.enabled=true", "GPU_DRA_OPTIONAL", "true"),
         ("dra.offers=none", "GPU_DRA_OFFERS", "none"),
         (r"dra.offers=card\, MPS", "GPU_DRA_OFFERS", "card, MPS"),
         ("dra.pinLayout=yes", "GPU_DRA_PIN_LAYOUT", "yes"),
@@ -101,6 +107,9 @@ def test_quoted_and_unquoted_values_mean_what_they_say():
         "dra.releaseGrace=2m",
         "health.fatalXids={31,x}",
         "vfio.namespaces={a_b}",
+        "grants.require=true",
+        "deviceClasses.vendors={amd,arm}",
+        "oneDoor.exemptNamespaces={a_b}",
         "host.kubeletRoot=var/lib",
         "host.kubeletRoot=null",
         "mps.shmSize=16G",
@@ -154,7 +163,7 @@ def test_the_pod_monitor_finds_and_labels_the_plugin_as_the_plain_scrape_job_doe
 
 def test_passthrough_has_a_class_only_when_it_is_on_and_only_that_class_takes_a_card_without_cuda():
     def selectors(*settings):
-        found = render(*settings)["DeviceClass"]
+        found = render("deviceClasses.vendors=", *settings)["DeviceClass"]
         return {name: item["spec"]["selectors"][0]["cel"]["expression"] for name, item in found.items()}
 
     found = selectors("vfio.enabled=true")
@@ -165,6 +174,33 @@ def test_passthrough_has_a_class_only_when_it_is_on_and_only_that_class_takes_a_
     assert (
         "bareMetal" not in selectors("vfio.enabled=true", "vfio.allowVirtualMachines=true")["nvidia-gpu-vfio"]
     )
+
+
+def test_values_that_an_older_release_lacks_have_their_defaults():
+    assert (
+        template("grants=null", "optional=null", "oneDoor=null", "deviceClasses.vendors=null") == template()
+    )
+    door = "oneDoor.enabled=true"
+    assert template(door, "oneDoor.exemptNamespaces=null") == template(door)
+
+
+def test_vendors_classes_can_be_chosen_and_no_gpu_needs_only_its_own_switch():
+    names = render(r"deviceClasses.vendors=MetaX\, amd")["DeviceClass"]
+    others = {name for name in names if not name.startswith("nvidia-")}
+    assert others == {"amd-gpu", "amd-gpu-ts", "metax-gpu", "metax-sgpu"}
+    found = render("deviceClasses.enabled=false", "optional.enabled=true")
+    assert found["DeviceClass"].keys() == {NO_GPU_CLASS}
+
+
+@pytest.mark.parametrize(
+    ("given", "exempt"), [("[]", []), ("[a, 7, infra]", ["a", "7"]), ("a, b", ["a", "b"])]
+)
+def test_the_one_door_is_off_by_default_and_always_exempts_the_release(given, exempt):
+    assert "gpu-dra-one-door" not in render()["ValidatingAdmissionPolicyBinding"]
+    values = f"oneDoor:\n  enabled: true\n  exemptNamespaces: {given}"
+    found = render(values=values, options=["--namespace=infra"])["ValidatingAdmissionPolicyBinding"]
+    (test,) = found["gpu-dra-one-door"]["spec"]["matchResources"]["namespaceSelector"]["matchExpressions"]
+    assert (test["operator"], test["values"]) == ("NotIn", [*exempt, "infra"])
 
 
 def test_pod_labels_and_annotations_are_strings_and_leave_the_selectors_alone():

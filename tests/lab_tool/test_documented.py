@@ -66,7 +66,8 @@ def test_each_values_flag():
 
 @pytest.mark.lab
 def test_classes():
-    assert rows("docs/values.md", "Class").keys() == render("vfio.enabled=true")["DeviceClass"].keys()
+    found = render("vfio.enabled=true", "optional.enabled=true")
+    assert rows("docs/values.md", "Class").keys() == found["DeviceClass"].keys()
 
 
 @pytest.mark.lab

@@ -20,7 +20,7 @@ spec:
         - {name: Namespaces, type: string, jsonPath: .spec.namespaces}
         - {name: Exclusive, type: boolean, jsonPath: .spec.exclusive}
         - {name: Cards, type: integer, jsonPath: .status.cards}
-        - {name: Message, type: string, jsonPath: '.status.conditions[0].message'}
+        - {name: Message, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].message'}
         - {name: Selector, type: string, jsonPath: .spec.selector, priority: 1}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
       schema:

@@ -1,0 +1,268 @@
+"""What the API server refuses by the chart's own rules: other ways to a GPU than a claim, and bad GPUGrants.
+
+Writes are dry runs, sent in batches. The policy is applied to the running lab, and removed afterwards.
+"""
+
+import json
+import sys
+
+import pytest
+
+from hack.cluster import layout
+from tests.lab_tool.chart import render
+from tests.support import manifests
+
+pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("fresh_lab")]
+
+POLICY = "gpu-dra-one-door"
+INSTEAD = (
+    "ask for a GPU with a ResourceClaim in spec.resourceClaims, or with the limit gpu.deckhouse.io/gpu: 1"
+)
+PASSED = "passed"
+IMAGE = "lab.local/workload:1"
+OLD = "/api/v1/namespaces/default/pods/old"
+RUNTIMES = ("nvidia", "nvidia-cdi", "nvidia-legacy")
+PRIVILEGED = {"securityContext": {"privileged": True}}
+SEND = """
+import json, sys
+from kubernetes import client, config
+config.load_kube_config()
+settings = client.Configuration.get_default_copy()
+pool = client.ApiClient(settings).rest_client.pool_manager
+token = {each["key"]: each["value"] for each in settings.auth_settings().values()}
+for method, path, body, headers in json.load(sys.stdin):
+    content = "strategic-merge-patch+json" if method == "PATCH" else "json"
+    headers = {"Content-Type": f"application/{content}", **token, **headers}
+    answer = pool.request(method, f"{settings.host}{path}?dryRun=All", body=json.dumps(body), headers=headers)
+    print(json.dumps(None if answer.status < 300 else json.loads(answer.data)["message"]))
+"""
+
+
+def send(lab, method, path, bodies, headers=None):
+    """For each body, PASSED or the API server's objection."""
+    batch = json.dumps([[method, path, body, headers or {}] for body in bodies])
+    lines = lab.exec(sys.executable, "-c", SEND, stdin=batch).splitlines()
+    return [json.loads(line) or PASSED for line in lines]
+
+
+def create(lab, *pods, namespace="default", **more):
+    return send(lab, "POST", f"/api/v1/namespaces/{namespace}/pods", pods, **more)
+
+
+def assert_refused(answers, causes):
+    for answer, cause in zip(answers, causes, strict=True):
+        assert POLICY in answer
+        assert cause in answer
+        assert answer.endswith(INSTEAD)
+
+
+def container(name="app", **fields):
+    return {"name": name, "image": IMAGE, **fields}
+
+
+def pod(*containers, metadata=None, **spec):
+    spec = {"containers": containers or [container()], **spec}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "new", **(metadata or {})}, "spec": spec}
+
+
+def host_path(path):
+    return pod(volumes=[{"name": "host", "hostPath": {"path": path}}])
+
+
+def visible(**source):
+    return {"env": [{"name": "A", "value": "b"}, {"name": "NVIDIA_VISIBLE_DEVICES", **source}]}
+
+
+def limits(name, amount=1):
+    return {"resources": {"limits": {"cpu": 1, name: amount}}}
+
+
+def mount(path, volume="scratch"):
+    return {"volumeMounts": [{"name": volume, "mountPath": path}]}
+
+
+SCRATCH = {"name": "scratch", "emptyDir": {}}
+CONTAINER_FORMS = [
+    ("the container odd is privileged", PRIVILEGED),
+    *(
+        ("the container odd sets NVIDIA_VISIBLE_DEVICES", visible(**source))
+        for source in (
+            {"value": "all"},
+            {"value": "0"},
+            {"value": "$(A)"},
+            {"valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+        )
+    ),
+    *(
+        ("the container odd has a mount under /var/run/nvidia-container-devices", mount(path))
+        for path in ("/var/run/nvidia-container-devices/all", "/var/run/x/..//nvidia-container-devices/0")
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def lab(labs):
+    """With a pod from before the policy that breaks every rule. Its gate keeps it from running."""
+    lab = labs.fresh("T4")
+    found = render("oneDoor.enabled=true", "host.cdiDir=/opt/c.d/specs", options=["--namespace=gpu-dra"])
+    policy = [found[kind][POLICY] for kind in found if kind.startswith("ValidatingAdmissionPolicy")]
+    runtimes = [
+        {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": name}, "handler": name}
+        for name in (*RUNTIMES, "kata")
+    ]
+    old = pod(
+        container(**PRIVILEGED, **visible(value="all"), **limits("nvidia.com/gpu")),
+        metadata={"name": "old", "annotations": {"cdi.k8s.io/old": "nvidia.com/gpu=0"}},
+        volumes=[SCRATCH, {"name": "host", "hostPath": {"path": "/dev"}}],
+        runtimeClassName="nvidia",
+        schedulingGates=[{"name": "example.com/never"}],
+    )
+    try:
+        lab.make_namespaces("gpu-operator")
+        lab.apply(*runtimes, old)
+        lab.kubectl("debug", "old", "--container=earlier", f"--image={IMAGE}", "--profile=sysadmin")
+        lab.kubectl("patch", "pod", "old", "-p", '{"metadata": {"finalizers": ["example.com/kept"]}}')
+        lab.apply(*policy)
+        # The API server takes up a new policy, and lets go of it, after a moment.
+        lab.until(lambda: POLICY in create(lab, host_path("/dev"))[0])
+        yield lab
+    finally:
+        everything = json.dumps({"apiVersion": "v1", "kind": "List", "items": [*policy, *runtimes, old]})
+        lab.kubectl("delete", "--ignore-not-found", "--wait=false", "-f", "-", stdin=everything)
+        lab.until(lambda: create(lab, host_path("/dev")) == [PASSED])
+        lab.kubectl("patch", "pod", "old", "-p", '{"metadata": {"finalizers": null}}')
+
+
+def test_host_paths_to_gpus_are_refused_in_any_spelling(lab):
+    paths = """
+        / // /. /dev /dev/ //dev /./dev dev /dev/./nvidia0 /dev//nvidiactl /dev/nvidia-uvm /dev/nvidia-caps/x
+        /dev/dri /dev/dri/renderD128 /dev/kfd /dev/dxg /dev/vfio/12 /dev/mxcd /dev/sgpu000 /dev/char/195:0
+        /proc/1/root /proc/self/root/dev /run /run/nvidia /var/run/nvidia/driver/dev /var /var/run/
+        /etc /etc/cdi /run/cdi /var/run/cdi/a.json /opt/c.d /opt/c.d/specs /run/gpu-dra/mps
+    """.split()  # noqa: SIM905
+    assert_refused(create(lab, *map(host_path, paths)), ["the hostPath volume host leads to"] * len(paths))
+    # Kubernetes refuses this one before any policy sees it.
+    assert "must not contain '..'" in create(lab, host_path("/dev/../dev"))[0]
+
+
+def test_what_a_container_may_not_do_no_init_or_ephemeral_container_may(lab):
+    causes, odd = zip(
+        *((cause, container("odd", **fields)) for cause, fields in CONTAINER_FORMS), strict=True
+    )
+    assert_refused(create(lab, *(pod(container(), each, volumes=[SCRATCH]) for each in odd)), causes)
+    assert_refused(create(lab, *(pod(initContainers=[each], volumes=[SCRATCH]) for each in odd)), causes)
+    added = (
+        {"spec": {"ephemeralContainers": [each]}} for each in (*odd, container("odd", **mount("/d", "host")))
+    )
+    answers = send(lab, "PATCH", f"{OLD}/ephemeralcontainers", added)
+    assert_refused(answers, [*causes, "the hostPath volume host"])
+
+
+def test_device_plugins_resources_are_refused(lab):
+    names = ["nvidia.com/gpu", "nvidia.com/mig-1g.10gb", "nvidia.com/gpu.shared", "amd.com/gpu"]
+    names += ["amd.com/cpx_nps4", "gpu.intel.com/i915", "metax-tech.com/gpu", "metax-tech.com/sgpu"]
+    causes = [f"the resource {name} is a device plugin's" for name in names]
+    assert_refused(create(lab, *(pod(container(**limits(name))) for name in names)), causes)
+    assert_refused(create(lab, *(pod(initContainers=[container("i", **limits(n))]) for n in names)), causes)
+    # The policy reads only limits, which rests on this.
+    for given in ({}, {"nvidia.com/gpu": 0}):
+        (answer,) = create(
+            lab, pod(container(resources={"requests": {"nvidia.com/gpu": 1}, "limits": given}))
+        )
+        assert "is invalid" in answer
+
+
+def test_nvidias_runtimes_and_cdi_annotations_are_refused(lab):
+    answers = create(lab, *(pod(runtimeClassName=name) for name in RUNTIMES))
+    assert_refused(answers, [f"the runtime class {name} hands out" for name in RUNTIMES])
+    added, changed = ({"annotations": {f"cdi.k8s.io/{key}": "nvidia.com/gpu=all"}} for key in ("new", "old"))
+    answers = create(lab, pod(metadata=added))
+    answers += send(lab, "PATCH", OLD, [{"metadata": added}, {"metadata": changed}])
+    assert_refused(answers, [f"the annotation cdi.k8s.io/{key}" for key in ("new", "new", "old")])
+
+
+def test_a_pod_with_a_claim_passes_and_so_does_what_only_looks_like_a_way_in(lab):
+    paths = ("/dev/shm", "/dev/fuse", "/devel", "/data/dev", "/var/log", "/run/nvidia-x", "/opt/cxd", "/proc")
+    pods = [
+        manifests.pod("claimed"),
+        pod(runtimeClassName="kata"),
+        pod(container(securityContext={"privileged": False})),
+        *map(host_path, paths),
+        *(pod(container(**visible(value=value))) for value in ("void", "none", "")),
+        *(pod(container(**limits("nvidia.com/gpu", zero))) for zero in (0, "0m")),
+        *(pod(container(**limits(name))) for name in ("nvidia.com/hostdev", "amd.com/xilinx_u200")),
+    ]
+    assert create(lab, *pods) == [PASSED] * len(pods)
+
+
+def test_a_pod_from_before_the_policy_can_still_be_changed_and_debugged(lab):
+    changes = [
+        {"metadata": {"finalizers": None}},
+        {"metadata": {"labels": {"a": "b"}, "annotations": {"a": "b"}}},
+        {"metadata": {"annotations": {"cdi.k8s.io/old": None}}},
+        {"spec": {"containers": [{"name": "app", "image": "lab.local/workload:2"}]}},
+    ]
+    assert send(lab, "PATCH", OLD, changes) == [PASSED] * len(changes)
+    debugger = {"spec": {"ephemeralContainers": [container("debugger", **mount("/s"))]}}
+    assert send(lab, "PATCH", f"{OLD}/ephemeralcontainers", [debugger]) == [PASSED]
+
+
+def test_exempt_namespaces_and_a_nodes_mirror_pods_pass(lab):
+    for namespace in ("kube-system", "gpu-operator", "gpu-dra"):
+        assert create(lab, pod(container(**PRIVILEGED)), namespace=namespace) == [PASSED]
+    node = layout.NODE_NAME
+    uid = lab.get("node", node)["metadata"]["uid"]
+    owner = {"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid, "controller": True}
+    metadata = {"annotations": {"kubernetes.io/config.mirror": "1"}, "ownerReferences": [owner]}
+    mirror = pod(container(**PRIVILEGED), metadata=metadata, nodeName=node)
+    kubelet = {"Impersonate-User": f"system:node:{node}", "Impersonate-Group": "system:nodes"}
+    assert create(lab, mirror, headers=kubelet) == [PASSED]
+    assert_refused(create(lab, mirror), ["is privileged"])
+
+
+def test_a_very_large_pod_is_judged_within_the_cost_budget(lab):
+    volumes = [{"name": f"v{n}", "hostPath": {"path": f"/mnt/data/sets/of/team/{n}"}} for n in range(500)]
+    fields = {
+        "env": [{"name": f"E{n}", "value": "1"} for n in range(200)],
+        "volumeMounts": [{"name": f"v{n}", "mountPath": f"/data/{n}"} for n in range(100)],
+        **limits("example.com/dongle"),
+    }
+    containers = [container(f"c{n}", **fields) for n in range(100)]
+    answers = create(
+        lab, *(pod(*containers, container("last", **last), volumes=volumes) for last in ({}, PRIVILEGED))
+    )
+    assert answers[0] == PASSED
+    assert_refused(answers[1:], ["the container last is privileged"])
+
+
+def test_the_schema_of_a_grant_refuses_what_cannot_be_meant(lab):
+    def expression(key="a", **fields):
+        return {"selector": {"matchExpressions": [{"key": key, **fields}]}}
+
+    cases = [
+        (PASSED, {"namespaces": [f"n{n}" for n in range(256)], "exclusive": False}),
+        (PASSED, {"exclusive": True}),
+        (PASSED, {"selector": {}, "exclusive": False}),
+        (PASSED, {"selector": {"matchLabels": {"gpu.deckhouse.io/sharing.sgpu": "true"}}}),
+        (PASSED, expression(operator="NotIn", values=["b", ""])),
+        (PASSED, expression(operator="Exists", values=[])),
+        ("an exclusive grant has exactly one namespace", {"namespaces": ["a", "b"], "exclusive": True}),
+        ("a grant with a selector is never exclusive", {"selector": {}, "exclusive": True}),
+        ("spec.namespaces: Required", {"namespaces": None}),
+        ("at least 1", {"namespaces": []}),
+        ("at most 256", {"namespaces": [f"n{n}" for n in range(257)]}),
+        ("Duplicate", {"namespaces": ["a", "a"]}),
+        ("spec.namespaces[0]", {"namespaces": ["Team_A"]}),
+        ("must be a label's name", {"selector": {"matchLabels": {"a b": "c"}}}),
+        ("must be a label's name", expression("a b", operator="Exists")),
+        ("should match", {"selector": {"matchLabels": {"a": "NVIDIA T4"}}}),
+        ("Unsupported value", expression(operator="Gt")),
+        ("In and NotIn need values", expression(operator="NotIn")),
+        ("DoesNotExist take none", expression(operator="Exists", values=["b"])),
+    ]
+    card = lab.until(lambda: lab.get("physicalgpus"))[0]["metadata"]["name"]
+    head = {"apiVersion": "gpu.deckhouse.io/v1alpha1", "kind": "GPUGrant", "metadata": {"name": card}}
+    grants = (head | {"spec": {"namespaces": ["a"], **spec}} for _, spec in cases)
+    answers = send(lab, "POST", "/apis/gpu.deckhouse.io/v1alpha1/gpugrants", grants)
+    for (expected, _), answer in zip(cases, answers, strict=True):
+        assert expected in answer
