@@ -105,6 +105,10 @@ def test_a_refused_claim_is_given_the_selector_that_it_lacks(world):
     world.allocate(result(world.name), POOL)
     world.event("uid-pod", "FailedPrepareDynamicResources", "NotGranted: it needs the GPUGrant y")
     world.says("NotGranted", "could not prepare", "GPUGrant y", selector)
+    world.event(
+        "uid-pod", "FailedPrepareDynamicResources", "NotGranted: only a class may ask for passthrough"
+    )
+    assert selector not in world.says("PrepareFailed")
 
 
 @pytest.mark.parametrize("device", ["no-gpu", "no-gpu-7"])

@@ -48,6 +48,20 @@ def test_doctor_with_no_nvidia_card(simulate, on_node):
     assert "libmxsml" in cards["details"][0]
 
 
+def test_wsl_needs_no_module(simulate, on_node, kubelet_root, cards):
+    sim, state = simulate("none", driver=None), kubelet_root / "plugins" / DRIVER
+    (sim.root / "proc/sys/kernel/osrelease").write_text("6.6.87.2-microsoft-standard-WSL2")
+    assert on_node(sim, "list", "-ojson").json["platform"] == "wsl"
+    card = replace(cards["T4"], platform="wsl", mps_supported=False)
+    statuses = (card_status(card.address, "nvidia", card.pci, card),)
+    state.mkdir(parents=True)
+    serve_status(state, lambda: NodeStatus("n1", "1", False, statuses, "wsl"))
+    found = checks(on_node, sim)
+    assert on_node(sim, "list", "-ojson").json["drivers"] == [{"vendor": "nvidia", "version": "580.65.06"}]
+    assert {found[name]["result"] for name in NVIDIA_CHECKS} == {"unused"}
+    assert [found[name]["result"] for name in ("cards", "other-drivers")] == ["ok", "fault"]  # no /dev/dxg
+
+
 def test_quotas_are_listed_with_their_holders(simulate, on_node, kubelet_root):
     sim = simulate("MXC500")
     node = RunningNode(sim, kubelet_root)

@@ -86,7 +86,7 @@ def run(options: argparse.Namespace) -> Report:
     checks: dict[str, Callable[[], Check]] = {
         "driver": partial(driver.driver, host, nvidia),
         "device-nodes": partial(driver.device_nodes, host, nvidia),
-        "other-drivers": partial(other_drivers, host, others),
+        **({"other-drivers": partial(other_drivers, host, others)} if others else {}),
         "cards": partial(plugin.cards, reading),
         "cdi": partial(runtime.cdi, host, str(options.cdi_dir), runtime_version),
         "plugin": partial(plugin.running, reading, state_dir),

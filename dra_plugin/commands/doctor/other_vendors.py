@@ -15,9 +15,11 @@ def other_drivers(host: Host, statuses: Sequence[CardStatus]) -> Check:
     cards = {s.address: s.card for s in statuses if s.card and s.phase in (Phase.AVAILABLE, Phase.IN_USE)}
     if not cards:
         return Check(Result.UNUSED, "no card of another driver is in service")
-    problems, vendors = [], all_vendors(host)
-    for device, vendor in Bus(host).cards(vendors):
-        if card := cards.get(device.address):
+    vendors = all_vendors(host)
+    found = {device.address: vendor for device, vendor in Bus(host).cards(vendors)}
+    problems = [f"{address}: its driver does not show it now" for address in cards if address not in found]
+    for address, vendor in found.items():
+        if card := cards.get(address):
             try:
                 vendor.driver_edits()
                 vendor.device_edits(card, card.whole)

@@ -6,12 +6,17 @@ from datetime import datetime
 from dra_plugin.commands.explain.allocation import why_unallocated
 from dra_plugin.commands.explain.devices import results
 from dra_plugin.commands.explain.findings import Cause, Finding
-from dra_plugin.commands.explain.refusals import SEE_REASONS, not_granted, refused_lately, refused_now
+from dra_plugin.commands.explain.refusals import (
+    SEE_REASONS,
+    lacks_grant,
+    not_granted,
+    refused_lately,
+    refused_now,
+)
 from dra_plugin.commands.explain.snapshot import Snapshot, last_event
 from dra_plugin.model.allocations import Allocation
 from dra_plugin.model.claims import Json, all_results_of, fallbacks_of
 from dra_plugin.model.names import DRIVER, GENERATED_CLAIMS
-from dra_plugin.model.refusal import Reason
 
 _CANNOT_START = ("CreateContainerError", "RunContainerError", "StartError")
 
@@ -150,7 +155,7 @@ def _on_node(pod: Json, claims: Sequence[Json], cluster: Snapshot) -> Finding:
             return Finding(Cause.UNKNOWN, f"the pod has not started on {node}, and its events cannot be read")
         if event := last_event(events, "FailedPrepareDynamicResources"):
             message = f"node {node} could not prepare the devices; the kubelet keeps trying"
-            if f"{Reason.NOT_GRANTED}: " in event.get("message", ""):
+            if lacks_grant(event.get("message", "")):
                 return not_granted(message, event["message"], claims, cluster)
             return Finding(Cause.PREPARE_FAILED, message, SEE_REASONS, (event.get("message", ""),))
         has_run = False

@@ -46,6 +46,11 @@ def refused_lately(claim: Json, cluster: Snapshot, now: datetime) -> Finding | N
     return None
 
 
+def lacks_grant(said: str) -> bool:
+    """Passthrough that no class allows is refused for the same reason, and no grant mends that."""
+    return "GPUGrant" in said.partition(f"{Reason.NOT_GRANTED}: ")[2]
+
+
 def not_granted(message: str, said: str, claims: Sequence[Json], cluster: Snapshot) -> Finding:
     """`said` is the node's own message, which names the grant."""
     details = [said]
@@ -66,7 +71,7 @@ def _with_selector(finding: Finding, claims: Sequence[Json], namespace: str) -> 
 
 
 def _refusal(claim: Json, cluster: Snapshot, reason: str, message: str, verb: str) -> Finding:
-    if reason == Reason.NOT_GRANTED:
+    if lacks_grant(f"{reason}: {message}"):
         return not_granted(f"the node {verb} the card that the scheduler picked", message, [claim], cluster)
     is_namespace = reason == Reason.NAMESPACE_CONFLICT
     return Finding(
