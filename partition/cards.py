@@ -67,8 +67,9 @@ class Quota:
     name: str  # at most 31 bytes; empty if it has not been given one
     percent: int
     memory_mib: int
-    id: int = field(default=-1, compare=False)  # these two only in a reading
+    id: int = field(default=-1, compare=False)  # these three only in a reading
     minor: int = field(default=-1, compare=False)
+    pids: tuple[int, ...] = field(default=(), compare=False)
 
     def __str__(self) -> str:
         return f"a quota of {self.percent}% and {self.memory_mib}Mi"
@@ -151,8 +152,8 @@ class Card:
         """As it exists, with its numbers."""
         return next((found for found in self.quotas if found == quota), None)
 
-    def has_room_for(self, quota: Quota) -> bool:
-        quotas = (*self.quotas, quota)
+    def has_room_for(self, quota: Quota, beside: Iterable[Quota] | None = None) -> bool:
+        quotas = (*(self.quotas if beside is None else beside), quota)
         return (
             self.quota_limits is not None
             and len(quotas) <= self.quota_limits.count
@@ -161,9 +162,9 @@ class Card:
         )
 
     def pids_on(self, placement: Placement) -> tuple[int, ...]:
-        """The processes on exactly this placement."""
+        """The processes on exactly this placement. Quotas have no position, so theirs are on the card."""
         if not placement.is_partition:
-            return self.pids
+            return (*self.pids, *(pid for quota in self.quotas for pid in quota.pids))
         instance = self.instance_at(placement)
         return instance.pids if instance else ()
 

@@ -49,6 +49,18 @@ def check_available(card: Card, placement: Placement, goal: Goal) -> None:
         _evictions(card, placement, goal)
 
 
+def check_room(card: Card, quota: Quota, goal: Goal) -> None:
+    """The same for a quota. Idle ones that nobody holds would make way."""
+    if goal.pinned:
+        raise HardwareError(f"the layout of card {card.address} is pinned by the operator")
+    if not card.partitioned:
+        _require_idle(card, card.whole)
+    staying = [other for other in card.quotas if other != quota and (other.pids or other in goal.quotas)]
+    if not card.has_room_for(quota, staying):
+        pids = tuple(pid for other in staying if other not in goal.quotas for pid in other.pids)
+        raise Busy(f"quotas that are in use leave no room for {quota} on card {card.address}", pids)
+
+
 def converge(vendor: Vendor, card: Card, goal: Goal) -> Outcome:
     outcome = Outcome(card)
     frozen = goal.pinned or card.layout_fixed
@@ -122,18 +134,13 @@ def _remove_unnamed(outcome: Outcome, vendor: Vendor, quota: Quota) -> None:
 
 
 def _provide_quota(outcome: Outcome, vendor: Vendor, quota: Quota, goal: Goal) -> None:
-    if goal.pinned:
-        raise HardwareError(f"the layout of card {outcome.card.address} is pinned by the operator")
+    check_room(outcome.card, quota, goal)
     if not outcome.card.partitioned:
-        _require_idle(outcome.card, outcome.card.whole)
         outcome.card = vendor.set_partitioned(outcome.card, True)
     _remove_unnamed(outcome, vendor, quota)
     for other in outcome.card.quotas:
-        if other not in goal.quotas and not outcome.card.has_room_for(quota):
-            with contextlib.suppress(Busy):
-                outcome.card = vendor.remove_quota(outcome.card, other)
-    if not outcome.card.has_room_for(quota):
-        raise Busy(f"quotas that are in use leave no room for {quota} on card {outcome.card.address}")
+        if not (other in goal.quotas or other.pids or outcome.card.has_room_for(quota)):
+            outcome.card = vendor.remove_quota(outcome.card, other)
     outcome.card = vendor.create_quota(outcome.card, quota)
 
 

@@ -44,7 +44,7 @@ def offers_of(
     uncounted = {p for p, strategy in holders if strategy or terms.layout is Layout.PLAIN}
     busy = {i.placement for i in card.instances if i.pids} - held
     # A process outside every instance takes the whole card, unless it is the card's own tenant.
-    taken = bool(card.pids) and card.whole not in held
+    taken = bool(card.pids_on(card.whole)) and card.whole not in held
     possible = set(_possible(card, terms))
     granted = terms.policy.access.namespaces(card.address)
     only_user = next(iter(granted)) if granted and len(granted) == 1 else None

@@ -209,7 +209,9 @@ class Admission:
         for holding in holder.holdings:
             if not holding.admin:
                 try:
-                    self._hardware.check_available(self._card(holding.card), holding, terms.policy.pinned)
+                    self._hardware.check_available(
+                        self._card(holding.card), holder.uid, holding, terms.policy.pinned
+                    )
                 except HardwareError as error:
                     raise self._hardware.refusal(error) from None
 

@@ -15,7 +15,7 @@ from dra_plugin.node.rebinding import Rebinding
 from dra_plugin.node.settings import converge_settings, settings_are_due
 from dra_plugin.threads import Deadline
 from partition.cards import Card, Part, Placement, Quota
-from partition.converge import Goal, Outcome, check_available, converge, is_in_mode
+from partition.converge import Goal, Outcome, check_available, check_room, converge, is_in_mode
 from partition.errors import Busy, HardwareError, Interrupted, InUse, ModeFixed, Unfit
 from partition.host import Host
 
@@ -62,13 +62,16 @@ class Hardware:
         baseline = self._records.get(card).baseline_partitioned
         return Goal(wanted, unwanted, pinned, None if held else baseline, quotas, unwanted_quotas)
 
-    def check_available(self, card: Card, holding: Holding, pinned: bool) -> None:
+    def check_available(self, card: Card, uid: str, holding: Holding, pinned: bool) -> None:
         """Raise what would stop a new holding. The processes of the shares that it joins are not foreign."""
         placement = placement_named(card, holding.device) or card.whole
         if (slot := self._inventory.slot(card.address)) and (faults := slot.faults_on(placement)):
             raise HardwareError(
                 f"{holding.device} is out of service until its card is reset: {describe(faults)}"
             )
+        if isinstance(quota := part_of(card, uid, holding), Quota):
+            check_room(card, quota, self.goal(card, pinned))
+            return
         joins = holding.offered_strategy and any(
             other.device == holding.device and not other.admin
             for record in self._ledger.records()

@@ -132,7 +132,8 @@ class Inventory:
         if slot.problem or not slot.card or slot.card.driver_version != card.driver_version:
             self._records.doubt_time_slice(card)
             log.info("Card %s is ready: %s, driver %s", card.address, card.product_name, card.driver_version)
-        if slot.problem or card != slot.card:
+        # A quota's processes are no part of its identity.
+        if slot.problem or card != slot.card or card.pids_on(card.whole) != slot.card.pids_on(card.whole):
             slot.card, slot.problem = card, None
             self._changed()
         return card

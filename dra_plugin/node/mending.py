@@ -49,8 +49,8 @@ class CardMender:
             return True
         if goal.restore_mode is not None:
             return not (card.instances or card.quotas)
-        if not goal.quotas <= set(card.quotas):
-            return True
+        if lost := goal.quotas - set(card.quotas):
+            return all(map(card.has_room_for, lost))
         missing = [placement for placement in goal.wanted if not is_provided(card, placement)]
         others = [i.placement for i in card.instances if i.placement not in missing]
         return bool(missing) and not any(card.rivals(placement, others) for placement in missing)

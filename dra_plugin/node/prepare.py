@@ -113,7 +113,7 @@ def _prepare_new(
     cards = {stake.card.address: stake.card for stake in stakes}
     for holding in record.holdings:
         if not holding.admin:
-            parts.hardware.check_available(cards[holding.card], holding, pinned)
+            parts.hardware.check_available(cards[holding.card], record.uid, holding, pinned)
     passed = [s for s in stakes if any(h.vfio and h.card == s.card.address for h in record.holdings)]
     with phase("check"):
         in_parallel(lambda stake: parts.hardware.rebinding.check(stake.slot, stake.card, deadline), passed)

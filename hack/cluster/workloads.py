@@ -25,6 +25,7 @@ def delete_all() -> None:
     api.delete(f"{api.DRA}/resourceslices")
     api.delete("/apis/resource.k8s.io/v1alpha3/devicetaintrules")
     api.delete(GPU_CLASSES)
+    api.delete("/apis/gpu.deckhouse.io/v1alpha1/gpugrants")
     api.delete(f"{api.DRA}/deviceclasses?labelSelector=gpu.deckhouse.io/managed-by=gpu-controller")
     api.delete(api.NODE)  # and with it the labels and taints that tests gave it
 

@@ -168,7 +168,7 @@ def _read(target: Target, device: Device) -> Card:
 
 def _quotas(device: Device) -> tuple[Quota, ...]:
     """Every id is tried: they have gaps, and the library's count is 0 after any error."""
-    found = []
+    found, processes = [], list(device.processes())
     for number in range(device.max_sgpus()):
         try:
             info = device.fill("mxSmlGetSgpuInfo", SgpuInfo(), number)
@@ -176,5 +176,6 @@ def _quotas(device: Device) -> tuple[Quota, ...]:
             continue
         alias = device.string("mxSmlGetSgpuAlias", number)
         name = "" if _NO_NAME.fullmatch(alias) else alias
-        found.append(Quota(name, info.percent, info.memory_mib, number, info.minor))
+        pids = tuple(pid for pid, sgpu in processes if sgpu in (number, None))
+        found.append(Quota(name, info.percent, info.memory_mib, number, info.minor, pids))
     return tuple(found)

@@ -230,3 +230,18 @@ def test_after_a_reboot_only_what_is_prepared_again_is_made(node):
     node.unprepare(gone)
     node.unprepare(back)
     node.assert_nothing_left()
+
+
+def test_a_busy_foreign_quota_withdraws_the_card_and_no_idle_one_goes_in_vain(node):
+    node.foreign(10, 128)
+    busy = node.foreign(60, 1024)
+    assert node.open_offers() == [node.whole]
+    metax.start_process(node.root, node.pci, busy)
+    assert node.open_offers() == []
+    before = node.report()
+    with pytest.raises(Refusal, match="DeviceBusy"):
+        node.hold("whole", node.whole)
+    del node.claims.by_name["whole"]
+    node.allocate("late", node.quota(60))
+    node.settle()
+    assert (node.verdict("late"), node.report()) == ("DeviceBusy", before)
