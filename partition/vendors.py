@@ -1,10 +1,21 @@
 """Every adapter. A new vendor needs a line here, and nothing else outside its own module."""
 
+from partition.drm import makers
+from partition.drm.adapter import Drm
+from partition.drm.amd import Amd
 from partition.host import Host
+from partition.metax.adapter import Metax
 from partition.nvidia.adapter import Nvidia
+from partition.nvidia.wsl import NvidiaOnWsl
 from partition.vendor import Vendor
 
 
 def all_vendors(host: Host, cdi_hook: str | None = None, has_limit_hook: bool = False) -> list[Vendor]:
-    """The first that recognises a card handles it. None starts anything until it is given a card."""
-    return [Nvidia(host, cdi_hook, has_limit_hook=has_limit_hook)]
+    """The first that recognises a card handles it. None starts anything until it is asked for cards."""
+    return [
+        Nvidia(host, cdi_hook, has_limit_hook=has_limit_hook),
+        NvidiaOnWsl(host, cdi_hook),
+        Amd(host),
+        Metax(host),
+        *(Drm(host, maker) for maker in makers.OTHERS),
+    ]

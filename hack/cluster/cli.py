@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--gates", choices=("all", "no-binding", "none"), help="the alpha DRA gates (all)")
         each.add_argument("--driver", default="580.65.06", help="the driver's version, or none (%(default)s)")
         each.add_argument("--vm", action="store_true", help="the node is a virtual machine")
+        each.add_argument("--platform", choices=("native", "wsl"), default="native", help="(%(default)s)")
         each.add_argument(
             "--set", action="append", default=[], type=_helm_setting, metavar="KEY=VALUE", help="a Helm value"
         )

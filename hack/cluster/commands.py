@@ -55,7 +55,7 @@ _PLUGIN_ACTIONS: dict[str, Callable[[], object]] = {
 
 def _hardware(arguments: Namespace) -> hardware.Hardware:
     driver = None if arguments.driver == "none" else arguments.driver
-    return hardware.Hardware(arguments.gpus, driver, arguments.vm)
+    return hardware.Hardware(arguments.gpus, driver, arguments.vm, arguments.platform)
 
 
 def _simulate(arguments: Namespace) -> None:

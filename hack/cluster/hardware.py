@@ -16,6 +16,7 @@ class Hardware(NamedTuple):
     gpus: str
     driver: str | None
     vm: bool
+    platform: str = "native"
 
 
 @contextlib.contextmanager
@@ -35,7 +36,9 @@ def simulator() -> Iterator[Simulator]:
 def _create(root: Path, hardware: Hardware) -> None:
     remove(root)
     with _as_lab_error():
-        Simulator.create(root, hardware.gpus, driver=hardware.driver, vm=hardware.vm)
+        Simulator.create(
+            root, hardware.gpus, driver=hardware.driver, vm=hardware.vm, platform=hardware.platform
+        )
 
 
 def check(hardware: Hardware) -> None:

@@ -23,6 +23,7 @@ STUBS = {
     "libnvidia-gpucomp": None,
     "vdpau/libvdpau_nvidia": "libvdpau_nvidia.so.1",
 }
+_WSL_STUBS = {"libdxcore": "libdxcore.so", "libnvdxgdmal": "libnvdxgdmal.so.1"}
 # Installing a driver writes its version over this, padded with zero bytes.
 VERSION_MARK = "@DRIVER-VERSION@"
 
@@ -62,7 +63,7 @@ def _compile_all(out: Path) -> None:
             pool.submit(_compile, out / "nvidia-cuda-mps-control", "-static", *_MPS, *_CORE),
             pool.submit(_compile, out / "cuda-client", "-static", "cuda_client.c", "mps_wire.c"),
         ]
-        for name, soname in STUBS.items():
+        for name, soname in (STUBS | _WSL_STUBS).items():
             flag = f"-Wl,-soname,{soname or f'{name}.so.{VERSION_MARK}'}"
             jobs.append(pool.submit(_compile, out / name, *_SHARED, flag, "stub.c"))
         for job in jobs:

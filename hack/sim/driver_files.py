@@ -18,7 +18,7 @@ def check_version(version: str) -> None:
         raise SimError(f"{version!r} is not a driver version such as 580.65.06")
 
 
-def _as_of(version: str, name: str) -> bytes:
+def as_of(version: str, name: str) -> bytes:
     mark = build.VERSION_MARK.encode()
     content = (build.artefacts() / name).read_bytes().replace(mark, version.encode().ljust(len(mark), b"\0"))
     if int(version.partition(".")[0]) < _FIRST_WITH_MEMORY_LIMITS:
@@ -31,14 +31,14 @@ def install(root: Path, version: str) -> None:
     directory = root / "usr/lib" / build.TRIPLET
     for name, soname in _LIBRARIES.items():
         library = directory / f"{name}.so.{version}"
-        files.write(library, _as_of(version, name), 0o755)
+        files.write(library, as_of(version, name), 0o755)
         if soname:
             files.link(library.with_name(soname), library)
             if library.parent == directory:
                 files.link(directory / f"{name}.so", directory / soname)
     for name in _PROGRAMS:
         files.write(root / "usr/bin" / name, (build.artefacts() / name).read_bytes(), 0o755)
-    files.write(root / "usr/bin" / _MPS_CONTROL, _as_of(version, _MPS_CONTROL), 0o755)
+    files.write(root / "usr/bin" / _MPS_CONTROL, as_of(version, _MPS_CONTROL), 0o755)
     files.write(root / "usr/bin" / _MPS_SERVER, "The simulated control daemon plays the server too.\n", 0o755)
     for name in ("gsp_ga10x.bin", "gsp_tu10x.bin"):
         files.write(root / _FIRMWARE / version / name, "simulated firmware\n")

@@ -1,7 +1,7 @@
 """The controls of one simulated host."""
 
-import importlib
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,21 +12,19 @@ from hack.sim import (
     files,
     health,
     kernel,
+    metax,
     mps,
     nvidia,
     processes,
     rules,
     sysfs,
     vfio,
+    wsl,
 )
 from hack.sim.bus_controls import BusControls
 from hack.sim.errors import SimError
 from hack.sim.models import Model, parse_gpus
 from hack.sim.state import NO_ID, Card, Host, State
-
-
-def _metax() -> Any:
-    return importlib.import_module("hack.sim.metax")
 
 
 def _require_bound(card: Card) -> None:
@@ -38,9 +36,23 @@ class Simulator(BusControls):
     """All state lies under `root`, so any number of processes can open the same simulator."""
 
     @classmethod
-    def create(cls, root: Path, gpus: str, *, driver: str | None = "580.65.06", vm: bool = False) -> Self:
+    def create(
+        cls,
+        root: Path,
+        gpus: str,
+        *,
+        driver: str | None = "580.65.06",
+        vm: bool = False,
+        platform: str = "native",
+    ) -> Self:
         """Makes a host with cards such as "H100-80GB:2,T4", or "none"."""
         models = parse_gpus(gpus)
+        if platform not in ("native", "wsl"):
+            raise SimError(f"the platforms are native and wsl, not {platform!r}")
+        if on_wsl := platform == "wsl":
+            if not all(isinstance(model, Model) for model in models):
+                raise SimError("only NVIDIA's cards are simulated under WSL")
+            models = [replace(model, profiles=()) for model in models if isinstance(model, Model)]
         if driver is not None:
             driver_files.check_version(driver)
         root = Path(root).resolve()
@@ -53,12 +65,17 @@ class Simulator(BusControls):
 
         placed = {sysfs.address(position): model for position, model in enumerate(models)}
         ours = [(model, pci) for pci, model in placed.items() if isinstance(model, Model)]
-        host = Host(vm=vm, cards=len(ours), slot_at_index=tuple(range(len(ours))))
+        host = Host(vm=vm or on_wsl, wsl=on_wsl, cards=len(ours), slot_at_index=tuple(range(len(ours))))
         records = [cards.new_card(model, pci, slot, len(ours)) for slot, (model, pci) in enumerate(ours)]
+        for record in records:
+            record.wsl = record.rejects_time_slice = on_wsl
         kernel.choose_majors(host)
         state.initialize(host, records, {pci: model.key for pci, model in placed.items()})
-        sysfs.populate(root / "sys", host, models)
-        vfio.install(root)
+        if on_wsl:
+            wsl.populate(root / "sys", len(models))
+        else:
+            sysfs.populate(root / "sys", host, models)
+            vfio.install(root)
         files.write(root / "usr/share/misc/pci.ids", Path(__file__).with_name("pci.ids").read_bytes())
         simulator = cls(root)
         simulator._boot()
@@ -67,10 +84,9 @@ class Simulator(BusControls):
                 bus.facts.usual_drivers[pci] = model.driver
                 bus.bind(pci, model.driver)
         if drm.metax_cards(state):
-            _metax().install(root, drm.metax_cards(state))
+            metax.install(root, drm.metax_cards(state))
         if driver is not None:
-            driver_files.install(root, driver)
-            simulator._load_module(driver)
+            simulator._install_driver(driver)
         for pci in simulator._slots:
             with simulator._change(pci) as card:
                 health.age(card)
@@ -88,7 +104,7 @@ class Simulator(BusControls):
             "harm": self._state.log("harm"),
         }
         if drm.metax_cards(self._state):
-            theirs = _metax().report(self.root)
+            theirs = metax.report(self.root)
             report["metax"] = theirs["cards"]
             report["harm"] += theirs["harm"]
         return report
@@ -288,20 +304,21 @@ class Simulator(BusControls):
                     cards.shuffle_minor(card, count)
         self._boot()
         if drm.metax_cards(self._state):
-            _metax().reboot(self.root)
+            metax.reboot(self.root)
         if version:
             self._load_module(version)
 
     def load_driver(self, version: str) -> None:
         """Replaces the module and the driver's files."""
         driver_files.check_version(version)
-        self.unload_driver()
-        driver_files.install(self.root, version)
-        self._load_module(version)
+        self._unload_module()
+        driver_files.uninstall(self.root)
+        self._install_driver(version)
 
     def unload_driver(self) -> None:
         self._unload_module()
         driver_files.uninstall(self.root)
+        wsl.uninstall(self.root)
 
     def unload_uvm(self) -> None:
         """Until `nvidia-modprobe -u -c=0`, or the next load of the driver."""
@@ -314,16 +331,25 @@ class Simulator(BusControls):
 
     def create_device_nodes(self) -> None:
         host = self._state.host()
-        if host.driver:
+        if host.driver and not host.wsl:
             kernel.create_nodes(self.root, host, self._state.cards())
 
     def _boot(self) -> None:
         host = self._state.host()
         kernel.boot(self.root, host)
-        drm.boot(self.root, self._state, _metax().CHARACTER_MAJORS if drm.metax_cards(self._state) else {})
+        drm.boot(self.root, self._state, metax.CHARACTER_MAJORS if drm.metax_cards(self._state) else {})
         kernel.write_devices(self.root, host, uvm=False)
+        if host.wsl:
+            wsl.boot(self.root, host)
+
+    def _install_driver(self, version: str) -> None:
+        (wsl if self._state.host().wsl else driver_files).install(self.root, version)
+        self._load_module(version)
 
     def _load_module(self, version: str) -> None:
+        if self._state.host().wsl:
+            wsl.load(self._state, version)
+            return
         # NVML reads the host's record in every call, so it sees the module whole or not at all.
         with self._bus() as bus, self._state.change_host() as host:
             host.driver = version.encode()
@@ -339,6 +365,9 @@ class Simulator(BusControls):
                     nvidia.attach(self.root, self._state, host, slot)
 
     def _unload_module(self) -> None:
+        if self._state.host().wsl:
+            wsl.unload(self.root, self._state)
+            return
         with self._bus() as bus:
             with self._state.change_host() as host:
                 host.driver = b""

@@ -30,7 +30,7 @@ class Rule(Structure):
 class Host(Structure):
     _fields_ = (
         ("driver", c_char * 32),
-        *_numbers("generation vm cards counter nvidia_major drm_major caps_major uvm_major"),
+        *_numbers("generation vm wsl cards counter nvidia_major drm_major caps_major uvm_major"),
         *_numbers("misc_major vfio_major vfio_device_major"),
         *_numbers("slot_at_index binding leaving", c_uint32 * MAX_CARDS),
         ("rules", Rule * 32),
@@ -69,7 +69,7 @@ class Card(Structure):
         *_numbers("slot device_id memory_mib architecture cc_major cc_minor has_encoder units"),
         *_numbers("bound minor spare_minor lost mig mig_pending refuses_reset hides_profiles monitor"),
         ("openers", c_uint32 * 16),
-        *_numbers("compute_mode time_slice rejects_time_slice"),
+        *_numbers("compute_mode time_slice rejects_time_slice wsl"),
         *_numbers("last_serial unpublished legacy_persistence persistenced"),
         *_numbers("recovery_action ecc_volatile ecc_aggregate"),
         ("up_since", c_int64),

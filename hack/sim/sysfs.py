@@ -17,6 +17,7 @@ class Kind(NamedTuple):
 
 
 WRITES_DIR = ".writes"  # where writes.py mounts the attributes that act; c/state.h has it too
+CGROUP_CONTROLLERS = "cpuset cpu io memory hugetlb pids rdma misc\n"
 _NVIDIA = 0x10DE
 AUDIO = Kind(_NVIDIA, 0x22BA, 0x040300)
 NETWORK = Kind(0x15B3, 0x1017, 0x020000)
@@ -65,6 +66,13 @@ def _add_bridge(sys: Path, bus: int, number: int, numa: int, group: int) -> Path
     _add_function(sys, bridge, _BRIDGE, numa, group)
     set_driver(sys, bridge.name, "pcieport")
     return bridge
+
+
+def add_hyperv_function(sys: Path, domain: int, kind: Kind, driver: str) -> None:
+    """Hyper-V gives each function a PCI domain of its own."""
+    pci = f"{domain:04x}:00:00.0"
+    _add_function(sys, sys / f"devices/pci{domain:04x}:00" / pci, kind, -1, None)
+    set_driver(sys, pci, driver)
 
 
 def add_neighbour(sys: Path, card: str, pci: str, kind: Kind) -> None:
@@ -196,7 +204,7 @@ def populate(sys: Path, host: Host, models: list[Model | DrmModel]) -> None:
     files.link(sys / "bus/pci/drivers_probe", sys / WRITES_DIR / "probe")
     add_driver(sys, "pcieport")
     add_driver(sys, "ast")
-    files.write(sys / "fs/cgroup/cgroup.controllers", "cpuset cpu io memory hugetlb pids rdma misc\n")
+    files.write(sys / "fs/cgroup/cgroup.controllers", CGROUP_CONTROLLERS)
 
     # Two decoys: a display that is no accelerator, and an NVIDIA function that is no GPU (an NVSwitch).
     numa = -1 if host.vm else 0

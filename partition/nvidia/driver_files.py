@@ -23,7 +23,7 @@ _LIBRARY_FOLDERS = [
     for folder in ("lib64", f"lib/{_TRIPLET}", f"lib/{_TRIPLET}/nvidia/current", "lib")
 ]
 # What the loader searches with no cache, in Debian's and in Red Hat's images.
-_LOADER_FOLDERS = (f"/usr/lib/{_TRIPLET}", "/usr/lib64")
+LOADER_FOLDERS = (f"/usr/lib/{_TRIPLET}", "/usr/lib64")
 # Names that programs open though they are no SONAME.
 _ALIASES = {
     "libcuda.so.1": "libcuda.so",
@@ -94,7 +94,7 @@ class DriverFiles:
                 self._mount(library.path, f"{folder}/{name}")
                 for library in libraries
                 for name in (os.path.basename(library.path), *library.names)
-                for folder in _LOADER_FOLDERS
+                for folder in LOADER_FOLDERS
             )
             return Edits(mounts=tuple(mounts))
         mounts += (self._mount(library.path, library.path) for library in libraries)

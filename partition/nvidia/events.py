@@ -52,7 +52,8 @@ def watch(address: str, device: Any) -> None:
     # One unsupported bit would register nothing.
     supported = optional(pynvml.nvmlDeviceGetSupportedEventTypes, device) or 0
     if wanted := supported & (pynvml.nvmlEventTypeXidCriticalError | _MEMORY_ERRORS):
-        event_set = pynvml.nvmlEventSetCreate()
+        if (event_set := optional(pynvml.nvmlEventSetCreate)) is None:
+            return
         try:
             pynvml.nvmlDeviceRegisterEvents(device, wanted, event_set)
             _sets[address] = event_set

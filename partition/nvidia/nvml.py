@@ -9,7 +9,7 @@ from typing import Any
 
 import pynvml
 
-from partition.cards import Card, Instance, Placement
+from partition.cards import Card, Instance, PciDevice, Placement
 from partition.errors import Busy, HardwareError, InUse, Lost, ModeFixed, NoDriver, Unreachable
 from partition.health import Event, Health
 from partition.nvidia import events, mig
@@ -56,6 +56,24 @@ def examine(target: Target) -> tuple[Card | None, Health]:
         raise
     except Unreachable as error:
         return None, Health(events.take(target.pci.address), error)
+
+
+def list_on_wsl(library: str, dxcore: str) -> tuple[list[PciDevice], bool]:
+    """The cards that answer, and whether that is all of them."""
+    try:
+        ctypes.CDLL(dxcore)  # NVML opens it by name, and the loader's path does not hold it
+        _open(library)
+        count = pynvml.nvmlDeviceGetCount()
+    except (OSError, pynvml.NVMLError) as error:
+        raise NoDriver(f"NVML did not start: {error}") from None
+    devices = []
+    for index in range(count):
+        with contextlib.suppress(pynvml.NVMLError):  # a lost card must not hide the others
+            info = pynvml.nvmlDeviceGetPciInfo(pynvml.nvmlDeviceGetHandleByIndex(index))
+            address = f"{info.domain:04x}:{info.bus:02x}:{info.device:02x}.0"
+            device_id, vendor_id = divmod(info.pciDeviceId, 1 << 16)
+            devices.append(PciDevice(address, vendor_id, device_id, "dxgkrnl", on_bus=False))
+    return devices, len(devices) == count
 
 
 def queued_events() -> dict[str, tuple[Event, ...]]:
@@ -202,7 +220,7 @@ def _find_idle(target: Target, device: Any, placement: Placement) -> tuple[Profi
 
 
 def _read(target: Target, device: Any) -> Card:
-    current, pending = optional(pynvml.nvmlDeviceGetMigMode, device) or (0, 0)
+    current, pending = _mig_mode(target, device) or (0, 0)
     card, profiles = _description(target, device, bool(current))
     processes = _processes(device, bool(current))
     by_position = {(p.profile, p.start): p for p in card.partitions}
@@ -221,12 +239,17 @@ def _read(target: Target, device: Any) -> Card:
         mps_supported=card.mps_supported and target.has_mps,
         limits_memory=target.limits_memory,
         compute_mode=(not current and optional(pynvml.nvmlDeviceGetComputeMode, device)) or 0,
-        minor=pynvml.nvmlDeviceGetMinorNumber(device),  # can move when the mode changes
+        minor=0 if target.on_wsl else pynvml.nvmlDeviceGetMinorNumber(device),  # a mode change can move it
         partitioned=bool(current),
         partitioned_after_reset=bool(pending),
         instances=instances,
         pids=tuple(pid for pids in processes.values() for pid in pids),
     )
+
+
+def _mig_mode(target: Target, device: Any) -> tuple[int, int] | None:
+    """The current and the pending one, or None without MIG."""
+    return None if target.on_wsl else optional(pynvml.nvmlDeviceGetMigMode, device)
 
 
 def _processes(device: Any, partitioned: bool) -> dict[int, tuple[int, ...]]:
@@ -250,7 +273,7 @@ def _description(target: Target, device: Any, partitioned: bool) -> tuple[Card, 
 
 
 def _describe(target: Target, device: Any, uuid: str) -> tuple[Card, tuple[Profile, ...]]:
-    has_mig = optional(pynvml.nvmlDeviceGetMigMode, device) is not None
+    has_mig = _mig_mode(target, device) is not None
     profiles = mig.read_profiles(device) if has_mig else ()
     budget, partitions = placements(profiles)
     architecture = _ARCHITECTURES.get(optional(pynvml.nvmlDeviceGetArchitecture, device) or 0, "Unknown")

@@ -14,3 +14,4 @@ class Target:
     bare_metal: bool
     has_mps: bool  # the driver root has the control daemon
     limits_memory: bool
+    on_wsl: bool = False

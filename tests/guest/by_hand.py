@@ -17,6 +17,8 @@ PCI = Path("/sys/bus/pci")
 # From linux/vfio.h.
 _SET_IOMMU, _GROUP_GET_STATUS, _GROUP_SET_CONTAINER, _GROUP_GET_DEVICE_FD = 0x3B66, 0x3B67, 0x3B68, 0x3B6A
 _VIABLE, _TYPE1V2 = 1, 3
+_DRM_VERSION = 0xC0406400  # from drm/drm.h
+_NOBODY = 65534
 
 
 def driver(address):
@@ -49,6 +51,32 @@ def event_listeners():
 
 def is_loaded(module):
     return Path("/sys/module", module).exists()
+
+
+def load(module):
+    subprocess.run(["modprobe", module], check=True)
+
+
+def drm_driver_as_nobody(major, minor, mode):
+    """Makes a node as a container runtime would, and asks it for its driver's name as a user in no group."""
+    with tempfile.TemporaryDirectory(dir="/dev") as folder:
+        os.chmod(folder, 0o755)
+        os.mknod(path := f"{folder}/node", stat.S_IFCHR, os.makedev(major, minor))
+        os.chmod(path, mode)
+        groups = os.getgroups()
+        try:
+            os.setgroups([])
+            os.setegid(_NOBODY)
+            os.seteuid(_NOBODY)
+            with open(path, "r+b", buffering=0) as node:
+                name = ctypes.create_string_buffer(64)
+                request = struct.pack("3iNPNPNP", 0, 0, 0, len(name) - 1, ctypes.addressof(name), 0, 0, 0, 0)
+                fcntl.ioctl(node, _DRM_VERSION, request)
+                return name.value.decode()
+        finally:
+            os.seteuid(0)
+            os.setegid(0)
+            os.setgroups(groups)
 
 
 def unload(module):

@@ -3,6 +3,7 @@
 CARD, AUDIO = "0000:01:00.0", "0000:01:00.1"
 CROWDED, NEIGHBOUR = "0000:02:01.0", "0000:02:02.0"
 PLUGGED = "0000:03:00.0"
+VIRTIO = "0000:00:05.0"
 
 DRIVERS = {CARD: "e1000e", AUDIO: "snd_hda_intel"}
 
@@ -17,4 +18,5 @@ DEVICES = [
     "pci-testdev,bus=conventional,addr=02.0",
     # Empty, for hot-plug.
     "pcie-root-port,id=spare,chassis=2,addr=04.0",
+    "virtio-gpu-pci,addr=05.0,romfile=",
 ]

@@ -8,6 +8,7 @@ import threading
 
 from partition.discovery import Bus
 from partition.host import Host
+from partition.vendors import all_vendors
 from partition.vfio.passthrough import Passthrough
 from tests.guest import by_hand
 
@@ -41,6 +42,15 @@ def killed_once_driverless(function, method, *arguments):
     process.start()
     process.join()
     return process.exitcode
+
+
+def cards_with_nodes():
+    """Each card that an adapter takes, with the nodes that a container would get."""
+    found = []
+    for device, vendor in Bus(Host()).cards(all_vendors(Host())):
+        card, _ = vendor.examine(device)
+        found.append((card, vendor.device_edits(card, card.whole).nodes))
+    return found
 
 
 def start_watching():

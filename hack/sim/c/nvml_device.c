@@ -186,6 +186,7 @@ API int nvmlDeviceGetArchitecture(handle device, uint32_t *architecture) {
 
 API int nvmlDeviceGetMinorNumber(handle device, uint32_t *minor) {
     BEGIN(device, CARD, READ);
+    REQUIRE(!call.card.wsl, NOT_SUPPORTED);
     return give(minor, call.card.minor);
 }
 

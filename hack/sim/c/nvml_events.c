@@ -34,6 +34,7 @@ API int nvmlEventSetFree(struct event_set *set) {
 API int nvmlDeviceGetSupportedEventTypes(handle device, uint64_t *types) {
     BEGIN(device, CARD, READ);
     REQUIRE(types, INVALID_ARGUMENT);
+    REQUIRE(!call.card.wsl, NOT_SUPPORTED);
     *types = SUPPORTED_EVENTS;
     return SUCCESS;
 }
@@ -41,7 +42,7 @@ API int nvmlDeviceGetSupportedEventTypes(handle device, uint64_t *types) {
 API int nvmlDeviceRegisterEvents(handle device, uint64_t types, struct event_set *set) {
     BEGIN(device, CARD, READ);
     REQUIRE(set, INVALID_ARGUMENT);
-    REQUIRE(!(types & ~(uint64_t)SUPPORTED_EVENTS), NOT_SUPPORTED);
+    REQUIRE(!(types & ~(uint64_t)SUPPORTED_EVENTS) && !call.card.wsl, NOT_SUPPORTED);
     uint32_t slot = call.card.slot;
     pthread_mutex_lock(&set->mutex);
     if (!(set->types[slot] & EVENT_XID)) set->first_xid[slot] = call.card.event_count;

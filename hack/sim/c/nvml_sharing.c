@@ -20,6 +20,7 @@ API int nvmlDeviceSetComputeMode(handle device, uint32_t mode) {
     BEGIN(device, CARD | MIG_DEVICE, CHANGE);
     REQUIRE(mode <= EXCLUSIVE_PROCESS, INVALID_ARGUMENT);
     REQUIRE(mode != EXCLUSIVE_THREAD && (call.ci || !call.card.mig), NOT_SUPPORTED);
+    REQUIRE(!call.card.wsl, NOT_SUPPORTED);
     call.card.compute_mode = mode;
     return call_commit(&call);
 }

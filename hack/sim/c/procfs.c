@@ -82,6 +82,7 @@ static void publish_bound(const char *root, const struct card *card) {
 }
 
 void card_publish(const char *root, const struct card *card) {
+    if (card->wsl) return;
     if (card->bound) publish_bound(root, card);
     publish_persistenced(root, card);
 }

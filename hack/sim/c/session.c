@@ -12,7 +12,7 @@
 #include "call.h"
 #include "files.h"
 
-enum { INIT_NO_GPUS = 1, INIT_NO_ATTACH = 2 };
+enum { INIT_NO_GPUS = 1, INIT_NO_ATTACH = 2, DXG_MINOR = 127 };
 
 char sim_root[PATH_MAX];
 bool in_workload;
@@ -26,7 +26,8 @@ static int clients = -1;
 /* At load time, because a driver upgrade removes the file later. */
 __attribute__((constructor)) static void locate(void) {
     Dl_info self;
-    in_workload = !dladdr(sim_root, &self) || !find_root(self.dli_fname, 4, sim_root);
+    in_workload = !dladdr(sim_root, &self) ||
+                  !(find_root(self.dli_fname, 4, sim_root) || find_root(self.dli_fname, 6, sim_root)); /* WSL */
     if (in_workload)
         strcpy(sim_root, FIXED_MOUNT);
     else
@@ -56,7 +57,7 @@ bool session_sees_compute(const struct host *host, const struct card *card, uint
 
 static bool sees_card(const struct host *host, uint32_t slot) {
     struct card card;
-    if (!in_workload) return true;
+    if (!in_workload || host->wsl) return true;
     return card_read(sim_root, slot, &card) == 0 &&
            try_node(PATH("/dev/nvidia%u", card.minor), host->nvidia_major, card.minor, O_RDWR) == SUCCESS;
 }
@@ -92,8 +93,10 @@ static bool is_offered(const struct host *host, uint32_t slot) {
 
 static int check_module(const struct host *host) {
     if (!host->driver[0]) return DRIVER_NOT_LOADED;
-    for (size_t i = 0; i < sizeof host->driver; i++)
+    for (size_t i = 0; i < sizeof host->driver; i++) {
         if (host->driver[i] != library_version[i]) return VERSION_MISMATCH;
+        if (!host->driver[i]) break; /* the end of a longer, earlier version may follow */
+    }
     return SUCCESS;
 }
 
@@ -110,8 +113,10 @@ int session_get(struct session *session, struct host *host) {
 }
 
 static int open_session(const struct host *host, uint32_t flags) {
+    if (host->wsl && !dlopen("libdxcore.so", RTLD_LAZY)) return DRIVER_NOT_LOADED;
     if (in_workload) {
-        int error = try_node("/dev/nvidiactl", host->nvidia_major, CONTROL_MINOR, O_RDWR);
+        int error = host->wsl ? try_node("/dev/dxg", host->misc_major, DXG_MINOR, O_RDWR)
+                              : try_node("/dev/nvidiactl", host->nvidia_major, CONTROL_MINOR, O_RDWR);
         if (error) return error;
     }
     bool any = false;

@@ -43,7 +43,7 @@ struct rule {
 struct host {
     char driver[32]; /* empty: no module */
     uint32_t generation; /* counts module loads */
-    uint32_t vm, cards, counter;
+    uint32_t vm, wsl, cards, counter;
     uint32_t nvidia_major, drm_major, caps_major, uvm_major, misc_major, vfio_major, vfio_device_major;
     uint32_t slot_at_index[MAX_CARDS];
     uint32_t binding[MAX_CARDS]; /* by slot: a new number each time the module takes the card, else 0 */
@@ -88,6 +88,7 @@ struct card {
     uint32_t mig, mig_pending, refuses_reset, hides_profiles;
     uint32_t monitor, openers[MAX_OPENERS]; /* pids that only hold the card open; 0: none */
     uint32_t compute_mode, time_slice, rejects_time_slice;
+    uint32_t wsl; /* Windows has it, so Linux shows nothing of it */
     uint32_t last_serial;
     uint32_t unpublished; /* procfs may lag behind this record */
     uint32_t legacy_persistence, persistenced;

@@ -1,0 +1,1 @@
+"""Cards that need nothing but their kernel driver's DRM nodes."""

@@ -1,0 +1,121 @@
+"""The `Vendor` for cards that are used through their render node alone.
+
+No node is ever opened, and a poll reads only what the kernel's core answers without the card's driver. So
+a card that sleeps is not woken, and one that hangs blocks nothing.
+"""
+
+import os
+import uuid
+from pathlib import Path
+
+from partition import pci_names
+from partition.cards import Card, PciDevice, Placement
+from partition.discovery import drm_nodes
+from partition.drm import makers
+from partition.errors import NoDriver
+from partition.health import Health
+from partition.host import Host, read_text
+from partition.plain_vendor import PlainVendor
+from partition.vendor import DeviceNode, Edits
+from partition.vfio.functions import is_vfio
+
+_DISPLAY_CLASS = 0x03
+
+
+class Drm(PlainVendor):
+    def __init__(self, host: Host, maker: makers.Maker) -> None:
+        super().__init__(host)
+        self.name, self.title = maker.name, maker.title
+        self._maker = maker
+        self._seen: dict[str, tuple[int, int]] = {}
+        self._described: dict[str, tuple[object, Card]] = {}
+
+    def recognises(self, device: PciDevice) -> bool:
+        """What has been a card stays one, so that the loss of its driver is reported."""
+        if self._maker.vendor_id not in (None, device.vendor_id) or makers.is_no_gpu(device):
+            return False
+        ids = (device.vendor_id, device.device_id)
+        if self._seen.get(device.address) != ids and self._is_card(device):
+            self._seen[device.address] = ids
+        return self._seen.get(device.address) == ids
+
+    def examine(self, device: PciDevice, aside: bool = False) -> tuple[Card | None, Health]:
+        if device.driver is None:
+            raise NoDriver(f"card {device.address} has no driver bound")
+        render = self._render_node(device)
+        stamp = (device, render, self._stamp(device))
+        described = self._described.get(device.address)
+        if described is None or described[0] != stamp:
+            described = self._described[device.address] = (stamp, self._describe(device, render))
+        return described[1], Health()
+
+    def device_edits(self, card: Card, placement: Placement) -> Edits:
+        return Edits(nodes=(self._render_node(card.pci),))
+
+    def _is_card(self, device: PciDevice) -> bool:
+        if self._pci_class(device) >> 8 != _DISPLAY_CLASS:
+            return False
+        if is_vfio(device.driver):  # nothing shows whether it can render, so its maker must
+            return self._maker.vendor_id is not None and not self._maker.virtual
+        return any(map(_renders, self._nodes(device)))
+
+    def _stamp(self, device: PciDevice) -> object:
+        """Changes when the description may have. The link is made anew at each bind."""
+        try:
+            link = (self._folder(device) / "driver").lstat()
+        except OSError:
+            return None
+        return link.st_ino, link.st_ctime_ns
+
+    def _describe(self, device: PciDevice, render: DeviceNode) -> Card:
+        # Most of these cards tell no serial number, so the identity is that of the place.
+        machine = read_text(self._host.local("/etc/machine-id")) or ""
+        place = f"{machine} {device.address} {device.vendor_id:04x}:{device.device_id:04x}"
+        name = pci_names.product_name(self._host, self.title, device)
+        return Card(
+            pci=device,
+            vendor=self.name,
+            compute_api="none",
+            uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, place)}",
+            product_name=name.replace(f"{self.title} {self.title} ", f"{self.title} "),
+            architecture="",
+            driver_version=self._driver_version(device),
+            compute_capability=(0, 0),
+            bare_metal=self._host.bare_metal,
+            virtual=self._maker.virtual,
+            mps_supported=False,
+            whole=Placement(None, 0, 0, {"card": 1}, makers.video_encode(device)),
+            platform=self._host.platform,
+            strategies=("ts",),
+            sets_time_slice=False,
+            minor=render.minor,
+        )
+
+    def _driver_version(self, device: PciDevice) -> str:
+        """Drivers that come with the kernel have none of their own. virtio-pci is only the transport."""
+        own = device.driver != "virtio-pci" and read_text(self._folder(device) / "driver/module/version")
+        return own or read_text(self._host.proc / "sys/kernel/osrelease") or os.uname().release
+
+    def _render_node(self, device: PciDevice) -> DeviceNode:
+        node = next(filter(_renders, self._nodes(device)), None)
+        if node is None:
+            raise NoDriver(f"card {device.address} has no render node: its DRM driver is not loaded")
+        return node
+
+    def _nodes(self, device: PciDevice) -> list[DeviceNode]:
+        nodes = drm_nodes(self._host, device.address)
+        if not nodes and device.driver == "virtio-pci":  # some kernels put them below the virtio device
+            for below in self._folder(device).glob("virtio*"):
+                nodes += drm_nodes(self._host, f"{device.address}/{below.name}")
+        return nodes
+
+    def _pci_class(self, device: PciDevice) -> int:
+        """The class and subclass."""
+        return int(read_text(self._folder(device) / "class") or "0", 16) >> 8
+
+    def _folder(self, device: PciDevice) -> Path:
+        return self._host.sys / "bus/pci/devices" / device.address
+
+
+def _renders(node: DeviceNode) -> bool:
+    return node.path.startswith("/dev/dri/renderD")

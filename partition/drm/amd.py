@@ -1,0 +1,52 @@
+"""The `Vendor` for AMD cards. ROCm's libraries come with the image, so a container needs only nodes."""
+
+from dataclasses import replace
+
+from partition.cards import Card, PciDevice, Placement
+from partition.drm import kfd, makers
+from partition.drm.adapter import Drm
+from partition.host import Host, read_text
+from partition.vendor import DeviceNode, Edits
+
+_OTHER_DISPLAY, _ACCELERATOR = 0x0380, 0x1200  # the PCI classes of Instinct cards
+_NO_ENCODER = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx1034")  # Instinct from the MI100, and Navi 24
+
+
+class Amd(Drm):
+    def __init__(self, host: Host) -> None:
+        super().__init__(host, makers.AMD)
+
+    def device_edits(self, card: Card, placement: Placement) -> Edits:
+        """/dev/kfd serves all cards, but a process reaches only those whose render node it can open."""
+        render = self._render_node(card.pci)
+        shared = (kfd.device_node(self._host),) if card.compute_api == "ROCm" else ()
+        return Edits(nodes=(*shared, render, *(node for node in self._nodes(card.pci) if node != render)))
+
+    def _is_card(self, device: PciDevice) -> bool:
+        """One that drives no screen was bought to compute, so a missing driver is worth reporting."""
+        return self._pci_class(device) in (_OTHER_DISPLAY, _ACCELERATOR) or super()._is_card(device)
+
+    def _stamp(self, device: PciDevice) -> object:
+        return super()._stamp(device), kfd.node_names(self._host)
+
+    def _describe(self, device: PciDevice, render: DeviceNode) -> Card:
+        card, folder = super()._describe(device, render), self._folder(device)
+        found = kfd.agent(self._host, render.minor)
+        agent = found or kfd.Agent("", 0, 0)
+        vram = read_text(folder / "mem_info_vram_total") or ""
+        # kfd's comes first: of a card that is divided, it tells the part that this render node reaches.
+        memory = agent.memory_bytes or (int(vram) if vram.isdecimal() else 0)
+        lacks_encoder = agent.architecture.startswith(_NO_ENCODER) or self._pci_class(device) == _ACCELERATOR
+        has_own_id = agent.unique_id and not (folder / "physfn").exists()  # virtual functions may share one
+        return replace(
+            card,
+            compute_api="ROCm" if found else "none",
+            uuid=f"GPU-{agent.unique_id:016x}" if has_own_id else card.uuid,  # as ROCm spells it
+            product_name=read_text(folder / "product_name") or card.product_name,
+            architecture=agent.architecture,
+            whole=replace(
+                card.whole,
+                memory_mib=memory >> 20,
+                video_encode="none" if lacks_encoder else card.whole.video_encode,
+            ),
+        )

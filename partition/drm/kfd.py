@@ -1,0 +1,56 @@
+"""Reads the topology of kfd, the compute side of amdgpu."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from partition.errors import NoDriver
+from partition.host import Host, read_text
+from partition.vendor import DeviceNode
+
+_NODES = "class/kfd/kfd/topology/nodes"
+
+
+@dataclass(frozen=True)
+class Agent:
+    """A card as ROCm sees it. What the kernel does not tell is empty or 0."""
+
+    architecture: str
+    unique_id: int
+    memory_bytes: int
+
+
+def node_names(host: Host) -> list[str]:
+    try:
+        return sorted(os.listdir(host.sys / _NODES))
+    except OSError:
+        return []
+
+
+def agent(host: Host, render_minor: int) -> Agent | None:
+    """Nodes are numbered as they come, processors too, so only the render minor tells which is whose."""
+    for name in node_names(host):
+        folder = host.sys / _NODES / name
+        found = _properties(folder)
+        if found.get("drm_render_minor") == render_minor:
+            memory = _properties(folder / "mem_banks/0").get("size_in_bytes", 0)
+            return Agent(_architecture(found.get("gfx_target_version", 0)), found.get("unique_id", 0), memory)
+    return None
+
+
+def device_node(host: Host) -> DeviceNode:
+    numbers = read_text(host.sys / "class/kfd/kfd/dev")
+    if not numbers:
+        raise NoDriver("amdgpu has registered no /dev/kfd, which ROCm needs")
+    major, minor = numbers.split(":")
+    return DeviceNode("/dev/kfd", int(major), int(minor))
+
+
+def _architecture(version: int) -> str:
+    """90010 is gfx90a."""
+    return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" if version else ""
+
+
+def _properties(folder: Path) -> dict[str, int]:
+    rows = (line.split() for line in (read_text(folder / "properties") or "").splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdecimal()}
