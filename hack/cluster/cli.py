@@ -56,7 +56,8 @@ def _parser() -> argparse.ArgumentParser:
         dest="action", required=True
     )
     driver.add_parser("load").add_argument("version")
-    driver.add_parser("unload")
+    driver.add_parser("unload", help="remove the module and its files, whoever uses them")
+    driver.add_parser("rmmod", help="remove the module, or fail and name its clients")
     command("logs", "print a component's log").add_argument(
         "component", choices=(*layout.COMPONENTS, "plugin", "mps-supervisor", "controller")
     )

@@ -66,6 +66,8 @@ def _simulate(arguments: Namespace) -> None:
             simulator.fault(arguments.pci, arguments.kind, xid=arguments.xid)
         elif arguments.action == "load":
             simulator.load_driver(arguments.version)
+        elif arguments.action == "rmmod":
+            simulator.remove_module()
         else:
             simulator.unload_driver()
 

@@ -6,6 +6,7 @@ from hack.sim import cards, files, health, kernel, mps, processes, sysfs
 from hack.sim.state import Card, Host, State
 
 DRIVER = "nvidia"
+_SESSION = 3  # MARK_SESSION in c/marks.h
 
 
 def attach(root: Path, state: State, host: Host, slot: int, *, returning: bool = False) -> None:
@@ -48,3 +49,16 @@ def holders(root: Path, state: State, card: Card) -> list[str]:
         "an NVML session": state.has_client(card.slot),
     }
     return [name for name, holds in found.items() if holds and card.bound]
+
+
+def module_clients(root: Path, state: State) -> list[str]:
+    """Who has the driver open. A real process is named by its pid in its own namespace."""
+    generation = state.host().generation
+    found = {f"an NVML session ({mark.pid})" for mark in state.marks(0, _SESSION) if mark.tag == generation}
+    pids = {processes.PERSISTENCED_PID}
+    for card in state.cards():
+        pids |= {card.monitor, *card.openers, *(process.pid for process in card.processes)}
+        if mps.count(state, card.slot, mps.DAEMON):
+            found.add(f"an MPS daemon on {card.pci.decode()}")
+    found |= {f"{name} ({pid})" for pid in pids if (name := processes.name_of(root, pid))}
+    return sorted(found)

@@ -36,6 +36,13 @@ def show_in_container(root: Path, pid: int, name: str, card: Card, major: int) -
     show(root, pid, name, node)
 
 
+def name_of(root: Path, pid: int) -> str | None:
+    try:
+        return (root / f"proc/{pid}/comm").read_text().strip()
+    except FileNotFoundError:
+        return None
+
+
 def hide(root: Path, *pids: int) -> None:
     for pid in filter(None, pids):
         files.remove(root / f"proc/{pid}", root / f"run/containers/{pid}")

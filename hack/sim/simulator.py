@@ -320,6 +320,14 @@ class Simulator(BusControls):
         driver_files.uninstall(self.root)
         wsl.uninstall(self.root)
 
+    def remove_module(self) -> None:
+        """As rmmod: fails while any client has the driver open, and leaves the driver's files."""
+        if not self._state.host().driver or self._state.host().wsl:
+            raise SimError("the module nvidia is not loaded")
+        if clients := nvidia.module_clients(self.root, self._state):
+            raise SimError(f"the module nvidia is in use by {', '.join(clients)}")
+        self._unload_module()
+
     def unload_uvm(self) -> None:
         """Until `nvidia-modprobe -u -c=0`, or the next load of the driver."""
         with self._state.change_host() as host:

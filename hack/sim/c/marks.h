@@ -1,11 +1,12 @@
-/* What MPS has on a card: daemons, servers and clients.
+/* What MPS has on a card: daemons, servers and clients. Open NVML sessions are marked the same way,
+ * under slot 0, with the module's generation as their tag.
  *
  * A mark is a daemon's read lock on one byte of an empty file, and the byte's offset spells out the facts.
  * So it goes when the daemon dies, means the same in every PID namespace, and needs no writable root. */
 #pragma once
 #include "state.h"
 
-enum mark_kind { MARK_DAEMON, MARK_SERVER, MARK_CLIENT };
+enum mark_kind { MARK_DAEMON, MARK_SERVER, MARK_CLIENT, MARK_SESSION };
 enum { MAX_MARKS = 1024, TAG_BITS = 22 };
 
 /* state.py mirrors this. */

@@ -11,6 +11,7 @@
 
 #include "call.h"
 #include "files.h"
+#include "marks.h"
 
 enum { INIT_NO_GPUS = 1, INIT_NO_ATTACH = 2, DXG_MINOR = 127 };
 
@@ -21,7 +22,7 @@ bool in_workload;
 static volatile char library_version[32] = "@DRIVER-VERSION@";
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct session current;
-static int clients = -1;
+static int clients = -1, marks = -1;
 
 /* At load time, because a driver upgrade removes the file later. */
 __attribute__((constructor)) static void locate(void) {
@@ -124,6 +125,13 @@ static int open_session(const struct host *host, uint32_t flags) {
     if (!any && !(flags & INIT_NO_GPUS)) return DRIVER_NOT_LOADED;
     clients = clients_open(sim_root);
     if (clients < 0) return OPERATING_SYSTEM;
+    if ((marks = marks_open(sim_root)) < 0) {
+        close(clients);
+        return OPERATING_SYSTEM;
+    }
+    /* The control node alone holds the module, with no card attached. */
+    struct mark self = {.kind = MARK_SESSION, .gi = NO_ID, .tag = host->generation, .pid = getpid()};
+    mark_set(marks, &self, true);
 
     current = (struct session){.epoch = current.epoch + 1, .generation = host->generation};
     for (uint32_t index = 0; index < host->cards; index++) {
@@ -160,7 +168,8 @@ API int nvmlShutdown(void) {
         error = UNINITIALIZED;
     } else if (--current.references == 0) {
         close(clients);
-        clients = -1;
+        close(marks);
+        clients = marks = -1;
     }
     pthread_mutex_unlock(&mutex);
     return error;
