@@ -42,7 +42,8 @@ class Active:
         self._state_dir = state_dir
         self._limit_socket = state_dir / "limit.sock"
         self._limit_server: UnixServer | None = None
-        self._vendors = all_vendors(host, cdi_hook, has_limit_hook=limit_hook is not None)
+        vendors = all_vendors(host, cdi_hook, has_limit_hook=limit_hook is not None)
+        self._vendors = [vendor for vendor in vendors if vendor.name not in options.ignore_vendors]
         cluster = self._cluster = KubeCluster(api, name, _policy(options))
         self.publisher = Publisher(api, name, cluster)
         self._physical_gpus = PhysicalGpus(api, name, cluster)

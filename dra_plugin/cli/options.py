@@ -11,6 +11,7 @@ from typing import Any
 from dra_plugin.logs import FORMATS
 from dra_plugin.model.faults import parse_xids
 from dra_plugin.model.terms import KINDS, parse_kinds, parse_namespaces, parse_switch
+from partition.host import Host
 from partition.mps.folders import MAX_BASE_LENGTH
 
 _LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -36,6 +37,7 @@ def add_serve_options(parser: argparse.ArgumentParser) -> None:
         "all",
         f"the kinds of offer to publish: all, none, or some of {', '.join(KINDS)}",
     )
+    option("ignore-vendors", _vendors, "", "the vendors whose cards are left alone, such as amd,intel")
     switch("pin-layout", parse_switch, "false", "publish MIG as it is and never change it")
     switch("allow-cross-namespace-sharing", parse_switch, "false", "let namespaces share a card or partition")
     switch("allow-burst", parse_switch, "true", "let a share's ceilings exceed what it reserves")
@@ -131,6 +133,17 @@ def _node_name(text: str) -> str:
     if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", text):
         raise ValueError(f"{text!r} is not a Node's name: lower-case letters, digits, '-' and '.'")
     return text
+
+
+def _vendors(text: str) -> frozenset[str]:
+    names = frozenset(re.split(r"[\s,]+", text.lower())) - {""}
+    if names:
+        from partition.vendors import all_vendors
+
+        known = dict.fromkeys(vendor.name for vendor in all_vendors(Host()))
+        if unknown := sorted(names - known.keys()):
+            raise ValueError(f"{unknown[0]!r} is none of {', '.join(known)}")
+    return names
 
 
 def _object_name(text: str) -> str:

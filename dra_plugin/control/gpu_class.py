@@ -101,9 +101,11 @@ def parse_spec(spec: Mapping[str, Any]) -> Spec:
             raise Denial(f"{path}: {quoted(text)} is not {expected}")
         return value
 
+    pattern = field("productName", _pattern, "a regular expression, such as H100|H200")
     return Spec(
-        field("vendor", str.lower, "a vendor"),
-        field("productName", _pattern, "a regular expression, such as H100|H200"),
+        # An image is built for one compute API, and many a server has another vendor's onboard graphics.
+        field("vendor", str.lower, "a vendor") or (None if pattern else "nvidia"),
+        pattern,
         field("minMemory", _memory, "a quantity of at least 1Mi, such as 40Gi"),
         field("minComputeCapability", _capability, "a compute capability, such as 8.0"),
         each("partitionProfiles", _slug, "a profile, such as 1g.10gb"),

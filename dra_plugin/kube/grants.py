@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from http import HTTPStatus
@@ -15,6 +16,8 @@ from dra_plugin.model.physical_gpu import of_node
 
 log = logging.getLogger(__name__)
 
+_PATIENCE_S = 30.0  # an API server that restarts must not close every card of the cluster
+
 
 class GrantWatch:
     def __init__(self, api: Api, node: str, required: bool) -> None:
@@ -24,6 +27,7 @@ class GrantWatch:
         self._prefix = physical_gpu_name(node, "")
         self._lock = threading.Lock()
         self._has_read = threading.Event()
+        self._failing_since: float | None = None
 
     def read_first(self) -> None:
         """Until the API server has answered, even with a refusal, an exclusive grant could be missed."""
@@ -54,6 +58,7 @@ class GrantWatch:
 
     def _reset(self, items: Iterable[Json]) -> None:
         grants = self._relevant(items)
+        self._failing_since = None
         self._change(lambda access: replace(access, grants=grants, is_readable=True))
 
     def _update(self, item: Json, deleted: bool) -> None:
@@ -62,7 +67,8 @@ class GrantWatch:
         self._change(lambda access: replace(access, grants=grants))
 
     def _fail(self, error: ApiError) -> None:
-        if error.status == HTTPStatus.GONE:  # the list that follows tells
+        since = self._failing_since = self._failing_since or time.monotonic()
+        if (error.may_pass or error.status == HTTPStatus.GONE) and time.monotonic() < since + _PATIENCE_S:
             return
         if self.access.is_readable and self.access.required:
             log.error("No new claim gets a GPU until the GPUGrants can be read again: %s", error)

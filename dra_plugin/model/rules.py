@@ -50,16 +50,16 @@ class Board:
     def objection(self, address: str, namespace: str) -> str | None:
         return self._policy.access.objection(address, namespace)
 
-    def admit(self, holder: Holder) -> Conflict | None:
+    def admit(self, holder: Holder, is_granted: bool = False) -> Conflict | None:
         """Seat the whole claim, or none of it."""
-        conflict = self.conflict(holder)
+        conflict = self.conflict(holder, is_granted)
         if conflict is None:
             self._seat(holder)
         return conflict
 
-    def conflict(self, holder: Holder) -> Conflict | None:
+    def conflict(self, holder: Holder, is_granted: bool = False) -> Conflict | None:
         wanted = self._wanted(holder)
-        for new in wanted:
+        for new in () if is_granted else wanted:
             if objection := self.objection(new.holding.card, holder.namespace):
                 return Conflict(Reason.NOT_GRANTED, objection, new.holding, ())
         for index, new in enumerate(wanted):

@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 # Exclusive allocations were seen to arrive up to 0.17 s after their offer was blocked. Nothing can refuse
 # those, so the share must still be refusable then. The wait hides in the scheduler's 5 s poll.
 _SETTLE_S = 1.0
+# Whole cards are closed for a claim that is not granted, and one with no card to go to comes back for ever.
+_STEER_UNGRANTED_EVERY_S = 60.0
 
 
 @dataclass(eq=False)
@@ -40,6 +42,7 @@ class Watched:
     stands: bool = False
     published: float | None = None  # when slices that account for it were known to be stored
     ended: float | None = None
+    steers: bool = True
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Admission:
         self._lock = threading.RLock()
         self._watched: dict[str, Watched] = {}  # by UID, in the order seen
         self._departed: list[Watched] = []  # refused and deallocated, but still being steered
+        self._ungranted: dict[str, float] = {}  # by namespace, when such a claim was last steered
 
     def reset(self, claims: Iterable[Json]) -> None:
         """Take these as all the claims that there are."""
@@ -119,7 +123,7 @@ class Admission:
         now = self._now()
         with self._lock:
             self._departed = [w for w in self._departed if now < steering_ends(w.seen, w.ended)]
-            refused = (w for w in (*self._watched.values(), *self._departed) if w.refusal)
+            refused = (w for w in (*self._watched.values(), *self._departed) if w.refusal and w.steers)
             return [w.holder for w in refused if w.holder and is_steering(w.seen, w.ended, now)]
 
     def note_published(self, standing: Iterable[Watched]) -> None:
@@ -178,7 +182,10 @@ class Admission:
                 if conflict := board.conflict(holder):
                     raise conflict.refusal()
                 self._check_cards(holder, board, terms)
-            if conflict := board.admit(holder):
+            # Not knowing the grants takes no Ready back. Prepare still asks for them.
+            if conflict := board.admit(
+                holder, is_granted=allocation.is_ready and terms.policy.access.is_blind
+            ):
                 raise conflict.refusal()
         except Refusal as refusal:
             # Only a conflict takes a Ready back: its card may just not be back yet after a restart.
@@ -187,9 +194,16 @@ class Admission:
                 with logs.about(allocation.ref):
                     log.info("Refused claim %s before bind: %s", allocation.ref, refusal)
                 watched.refusal = refusal
+                watched.steers = refusal.reason is not Reason.NOT_GRANTED or self._may_steer(allocation)
                 self._changed()
             return False
         return True
+
+    def _may_steer(self, allocation: Allocation) -> bool:
+        now = self._now()
+        self._ungranted = {n: at for n, at in self._ungranted.items() if now < at + _STEER_UNGRANTED_EVERY_S}
+        # Those that come together are steered together.
+        return now < self._ungranted.setdefault(allocation.ref.namespace, now) + _SETTLE_S
 
     def _resolve(
         self, allocation: Allocation, board: Board, prepared: Mapping[object, Holder], terms: Terms

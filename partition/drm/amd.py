@@ -8,7 +8,7 @@ from partition.drm.adapter import Drm
 from partition.host import Host, read_text
 from partition.vendor import DeviceNode, Edits
 
-_OTHER_DISPLAY, _ACCELERATOR = 0x0380, 0x1200  # the PCI classes of Instinct cards
+_ACCELERATOR = 0x1200  # the PCI class of Instinct cards from the MI300
 _NO_ENCODER = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx1034")  # Instinct from the MI100, and Navi 24
 
 
@@ -20,11 +20,11 @@ class Amd(Drm):
         """/dev/kfd serves all cards, but a process reaches only those whose render node it can open."""
         render = self._render_node(card.pci)
         shared = (kfd.device_node(self._host),) if card.compute_api == "ROCm" else ()
-        return Edits(nodes=(*shared, render, *(node for node in self._nodes(card.pci) if node != render)))
+        return Edits(nodes=(*shared, render))
 
     def _is_card(self, device: PciDevice) -> bool:
-        """One that drives no screen was bought to compute, so a missing driver is worth reporting."""
-        return self._pci_class(device) in (_OTHER_DISPLAY, _ACCELERATOR) or super()._is_card(device)
+        """An accelerator was bought to compute, so a missing driver is worth reporting."""
+        return self._pci_class(device) == _ACCELERATOR or super()._is_card(device)
 
     def _stamp(self, device: PciDevice) -> object:
         return super()._stamp(device), kfd.node_names(self._host)

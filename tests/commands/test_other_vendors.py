@@ -99,3 +99,12 @@ def test_grants_are_listed_as_the_plugin_knows_them(simulate, on_node, kubelet_r
     assert listed() == (0, [(True, ["one"]), (True, ["two"])])
     access = replace(access, is_readable=False)
     assert listed() == (3, [(None, None)] * 2)
+
+
+def test_a_wsl_card_is_read_directly(simulate, on_node):
+    sim = simulate("T4", platform="wsl")
+    listed, found = on_node(sim, "list", "-ojson").json, checks(on_node, sim)
+    assert (listed["platform"], [card["phase"] for card in listed["cards"]]) == ("wsl", ["Available"])
+    assert [driver["vendor"] for driver in listed["drivers"]] == ["nvidia"]
+    assert {found[name]["result"] for name in NVIDIA_CHECKS} == {"unused"}
+    assert [found[name]["result"] for name in ("cards", "other-drivers")] == ["ok", "ok"]

@@ -109,8 +109,19 @@ def test_quotas_have_a_class_of_their_own(cards):
     classes = device_classes("c", parse_spec({"sharing": ["sGPU"]}), [model])
     assert {name: units for name, (units, _) in classes.items()} == {"c": 1, "c-sgpu-percent": 100}
     assert dict(re.findall(r'\]\.(\w+) == "(\w+)"', classes["c-sgpu-percent"][1])) == {
+        "vendor": "nvidia",
         "deviceType": "partition",
         "partitionTechnology": "sGPU",
         "sharingStrategy": "sgpu",
     }
     assert list(device_classes("c", parse_spec({"sharing": ["ts"]}), [model])) == ["c"]
+
+
+def test_a_class_that_names_no_vendor_or_product_leaves_onboard_graphics_out(cards):
+    onboard = model_of(replace(cards["T4"], vendor="amd", compute_api="ROCm", product_name="AMD Raphael"))
+    assert device_classes("gpu", parse_spec({}), [onboard]) == {}
+    assert (
+        'vendor == "nvidia"'
+        in device_classes("gpu", parse_spec({}), [onboard, model_of(cards["T4"])])["gpu"][1]
+    )
+    assert "gpu" in device_classes("gpu", parse_spec({"productName": "raphael"}), [onboard])

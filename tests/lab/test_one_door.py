@@ -179,6 +179,9 @@ def test_nvidias_runtimes_and_cdi_annotations_are_refused(lab):
     answers = create(lab, pod(metadata=added))
     answers += send(lab, "PATCH", OLD, [{"metadata": added}, {"metadata": changed}])
     assert_refused(answers, [f"the annotation cdi.k8s.io/{key}" for key in ("new", "new", "old")])
+    keys = ("nvidia.cdi.k8s.io/container.app", "devices.nri.io/pod", "io.kubernetes.cri-o.Devices")
+    answers = create(lab, *(pod(metadata={"annotations": {key: "nvidia.com/gpu=all"}}) for key in keys))
+    assert_refused(answers, [f"the annotation {key}" for key in keys])
 
 
 def test_a_pod_with_a_claim_passes_and_so_does_what_only_looks_like_a_way_in(lab):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.by_name import asking, pod_of
+from tests.support.by_name import asking, gpu_class, pod_of
 from tests.support.manifests import GPU, request, workload
 
 pytestmark = pytest.mark.lab
@@ -21,6 +21,7 @@ def sgpus(lab):
 
 def test_a_mixed_node_runs_a_pod_on_each_card_and_sixteen_on_an_sgpu_card(fresh_lab):
     lab = fresh_lab("T4,MI300X,Arc-A770,virtio,MXC500", controller=True)
+    lab.apply(gpu_class("mx", vendor="metax"))
     lab.apply(*(item for name in CLASSES for item in workload(name, {"deviceClassName": name})))
     lab.wait_running(*CLASSES)
     render_nodes = set()
@@ -39,7 +40,7 @@ def test_a_mixed_node_runs_a_pod_on_each_card_and_sixteen_on_an_sgpu_card(fresh_
     small = request(f'{GPU}.vendor == "metax"', capacity={"requests": {"sharePercent": "5"}})
     names = [f"s{n}" for n in range(15)]
     lab.apply(*(item for name in names for item in workload(name, small | {"deviceClassName": "metax-sgpu"})))
-    lab.apply(pod_of("by-name", asking(gpu_sgpu_percent=10)))
+    lab.apply(pod_of("by-name", asking(mx_sgpu_percent=10)))
     lab.wait_running(*names, "by-name")
     before = sgpus(lab)
     assert sorted(quota["compute"] for quota in before) == [5] * 15 + [10]
@@ -48,7 +49,7 @@ def test_a_mixed_node_runs_a_pod_on_each_card_and_sixteen_on_an_sgpu_card(fresh_
 
     lab.run("plugin", "kill")
     lab.run("plugin", "start")
-    lab.apply(pod_of("seventeenth", asking(gpu_sgpu_percent=1)))
+    lab.apply(pod_of("seventeenth", asking(mx_sgpu_percent=1)))
     assert not lab.wait_scheduled("seventeenth")
     assert sgpus(lab) == before
     lab.delete_pods("by-name")

@@ -70,6 +70,28 @@ def test_only_restricted_cards_pay_for_a_verdict_and_a_refused_claim_is_steered_
     assert node.verdict("b") == "Ready"
 
 
+def test_an_ungranted_claim_that_keeps_coming_back_closes_cards_once_a_minute(node):
+    set_grants(node, (0, "owner", True), required=False)
+    closed = []
+    for _ in range(10):
+        node.allocate("a", result(CARD, **CHECKED))
+        node.judge()
+        node.judge(after=5)
+        closed.append(node.publish()[CARD].blocked)
+        del node.claims.by_name["a"]
+        node.judge(after=2)
+    assert closed == [True, *[False] * 8, True]
+
+
+def test_grants_that_cannot_be_read_take_no_ready_back(node):
+    set_grants(node, (0, "team"))
+    node.allocate("a", result(CARD, **CHECKED))
+    node.settle()
+    set_grants(node, (0, "team"), is_readable=False)
+    node.settle()
+    assert node.verdict("a") == "Ready"
+
+
 def test_grants_that_cannot_be_read_refuse_only_where_they_are_required(node):
     set_grants(node, (0, "team"), is_readable=False)
     with pytest.raises(Refusal, match=r"NotGranted.*cannot read grants"):

@@ -70,8 +70,7 @@ def test_a_reboot_moves_the_nodes_and_keeps_the_uuids(node):
     boots = []
     for _ in range(2):
         for address, kinds in zip(node.sim.addresses, ["amd", "amd", "render", "render"], strict=True):
-            links = ("render", "card") if kinds == "amd" else ("render",)
-            files = [(node.sim.root / f"dev/dri/by-path/pci-{address}-{link}").resolve() for link in links]
+            files = [(node.sim.root / f"dev/dri/by-path/pci-{address}-render").resolve()]
             files += [node.sim.root / "dev/kfd"] * (kinds == "amd")
             assert {(n.path, os.makedev(n.major, n.minor), n.mode) for n in node.nodes(address)} == {
                 (f"/{file.relative_to(node.sim.root)}", file.stat().st_rdev, 0o666) for file in files

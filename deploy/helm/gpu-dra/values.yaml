@@ -21,6 +21,8 @@ host:
 dra:
   # The kinds of offer to publish: all, none, or some of card, mig, mps, ts and sgpu, as a list or separated by commas.
   offers: all
+  # The vendors whose cards are left alone, such as [amd, intel].
+  ignoreVendors: []
   # Publish each card's MIG layout as it is, and never change it.
   pinLayout: false
   # Let claims of different namespaces share one card or partition.

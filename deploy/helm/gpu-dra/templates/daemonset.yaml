@@ -53,6 +53,8 @@ spec:
               value: ":{{ .Values.metrics.port }}"
             - name: GPU_DRA_OFFERS
               value: {{ join "," .Values.dra.offers | quote }}
+            - name: GPU_DRA_IGNORE_VENDORS
+              value: {{ join "," .Values.dra.ignoreVendors | quote }}
             - name: GPU_DRA_PIN_LAYOUT
               value: {{ .Values.dra.pinLayout | quote }}
             - name: GPU_DRA_ALLOW_CROSS_NAMESPACE_SHARING

@@ -82,7 +82,8 @@ spec:
           string(c.resources.limits[key]) != "0")).filter(keys, size(keys) > 0).map(keys, keys[0])
     - name: annotations
       expression: >-
-        object.metadata.?annotations.orValue({}).filter(key, key.startsWith("cdi.k8s.io/") &&
+        object.metadata.?annotations.orValue({}).filter(key,
+          key.matches("^(([^/]+[.])?cdi[.]k8s[.]io/|(cdi-)?devices[.]nri[.]io(/|$)|io[.]kubernetes[.]cri-o[.]Devices$)") &&
           (variables.isNew || oldObject.metadata.?annotations[?key] != object.metadata.?annotations[?key]))
     - name: privileged
       expression: variables.containers.filter(c, c.?securityContext.?privileged.orValue(false)).map(c, c.name)
