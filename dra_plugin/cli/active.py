@@ -17,6 +17,7 @@ from dra_plugin.model.faults import XidRules
 from dra_plugin.model.grants import Access
 from dra_plugin.model.offers import CardOffers
 from dra_plugin.model.terms import Policy, Terms
+from dra_plugin.node.device_plugins import DevicePlugins
 from dra_plugin.node.files import has_content, write_atomically
 from dra_plugin.node.limit_server import serve_limits
 from dra_plugin.node.service import Node, Settings
@@ -44,7 +45,9 @@ class Active:
         self._limit_server: UnixServer | None = None
         vendors = all_vendors(host, cdi_hook, has_limit_hook=limit_hook is not None)
         self._vendors = [vendor for vendor in vendors if vendor.name not in options.ignore_vendors]
-        cluster = self._cluster = KubeCluster(api, name, _policy(options))
+        cluster = self._cluster = KubeCluster(
+            api, name, _policy(options), DevicePlugins(host, options.kubelet_root).withdrawals
+        )
         self.publisher = Publisher(api, name, cluster)
         self._physical_gpus = PhysicalGpus(api, name, cluster)
         settings = Settings(
@@ -55,6 +58,7 @@ class Active:
             options.release_grace,
             (limit_hook, str(self._limit_socket)) if limit_hook else (),
             XidRules(options.fatal_xids, options.harmless_xids),
+            options.pause_monitors,
         )
 
         def changed() -> None:

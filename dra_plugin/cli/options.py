@@ -56,6 +56,7 @@ def add_serve_options(parser: argparse.ArgumentParser) -> None:
     switch(
         "optional", parse_switch, "false", "offer no-gpu, with which an optional pod starts without a card"
     )
+    switch("pause-monitors", parse_switch, "false", "pause the GPU Operator's monitors to change a card")
     option("poll-interval", _seconds, "2", "seconds between readings of each card")
     option("release-grace", _seconds, "120", "seconds before a vanished claim's idle devices are released")
 

@@ -5,7 +5,7 @@ import os
 
 from dra_plugin.host_options import host_of
 from dra_plugin.kube.api import CLAIMS, Api, ApiError
-from dra_plugin.kube.cluster import NODES
+from dra_plugin.kube.own_node import NODES
 from dra_plugin.kube.slices import SLICES, slice_selector
 
 

@@ -65,13 +65,15 @@ class Api:
         self,
         method: str,
         path: str,
-        body: Json | None = None,
+        body: Json | list[Json] | None = None,
         query: Mapping[str, object] | None = None,
         timeout_s: float = _TIMEOUT_S,
     ) -> Json:
         # As the API server would write it, or opaque parameters could not survive a later write in JSON.
         data = None if body is None else json.dumps(body, sort_keys=True, separators=(",", ":")).encode()
-        response = self._send(method, path, data, query or {}, min(timeout_s, _TIMEOUT_S), _JSON)
+        patch = "json-patch+json" if isinstance(body, list) else "apply-patch+yaml"
+        sent_as = f"application/{patch}" if method == "PATCH" else None
+        response = self._send(method, path, data, query or {}, min(timeout_s, _TIMEOUT_S), _JSON, sent_as)
         return parse_object(response.data)
 
     def request_protobuf(self, method: str, path: str, body: bytes | None = None) -> bytes:
@@ -104,10 +106,11 @@ class Api:
         query: Mapping[str, object],
         timeout_s: float,
         accept: str,
+        sent_as: str | None = None,
     ) -> Any:
         headers = {
             "Accept": accept,
-            "Content-Type": "application/apply-patch+yaml" if method == "PATCH" else accept,
+            "Content-Type": sent_as or accept,
             "User-Agent": f"gpu-dra/{__version__}",
         }
         try:

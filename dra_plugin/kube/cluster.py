@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from http import HTTPStatus
 from typing import TypeVar
@@ -14,20 +14,23 @@ from dra_plugin.kube.api import CLAIMS, RESOURCES, Api, ApiError
 from dra_plugin.kube.claim_status import write_verdict
 from dra_plugin.kube.events import Events
 from dra_plugin.kube.grants import GrantWatch
+from dra_plugin.kube.own_node import OwnNode
 from dra_plugin.kube.probe import probe_terms
 from dra_plugin.kube.watch import Backoff
+from dra_plugin.model import withdrawals
 from dra_plugin.model.allocations import Allocation
 from dra_plugin.model.claims import ClaimRef, Json
-from dra_plugin.model.names import DRIVER
 from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.model.terms import Layout, Policy, Terms
+from dra_plugin.model.withdrawals import Withdrawal
 from dra_plugin.threads import Deadline
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-NODES = "/api/v1/nodes"
+DevicePlugins = Callable[[Mapping[str, str], Set[str]], Iterable[Withdrawal]]
+
 _MISSING_WITHOUT = {
     "DRAPartitionableDevices": "MIG partitions are not carved on demand and nothing is shared: "
     "only whole cards and MIG instances that already exist are offered",
@@ -37,8 +40,12 @@ _MISSING_WITHOUT = {
 
 
 class KubeCluster:
-    def __init__(self, api: Api, node: str, policy: Policy) -> None:
-        self.node_uid = ""
+    def __init__(
+        self, api: Api, node: str, policy: Policy, device_plugins: DevicePlugins = lambda *_: ()
+    ) -> None:
+        """`device_plugins` is given the Node's labels and its allocatable resources."""
+        self.own_node = OwnNode(api, node)
+        self._device_plugins = device_plugins
         self.grants = GrantWatch(api, node, policy.access.required)
         self._api = api
         self._node = node
@@ -46,9 +53,15 @@ class KubeCluster:
         self._events = Events(api, node)
         self._terms = Terms(policy, Layout.PLAIN)
         self._learnt = threading.Event()
-        self._labels: dict[str, str] = {}
-        self._removed: set[str] = set()
         self._warned: set[tuple[str, str]] = set()
+
+    @property
+    def node_uid(self) -> str:
+        return self.own_node.seen.uid
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self.own_node.seen.labels
 
     def claim(self, ref: ClaimRef, deadline: Deadline) -> Json | None:
         path = f"{RESOURCES}/namespaces/{ref.namespace}/resourceclaims/{ref.name}"
@@ -76,14 +89,14 @@ class KubeCluster:
         if access.is_blind and deadline.left:  # the watch may only be pausing, after an outage
             with contextlib.suppress(ApiError):
                 access = self.grants.read()
-        return replace(self._terms, policy=replace(self._terms.policy, access=access))
+        terms, seen = self._terms, self.own_node.seen
+        plugins = self._device_plugins(seen.labels, seen.allocatable)
+        withdrawn = (*plugins, *withdrawals.of_node(seen.labels), *withdrawals.of_cards(access.labels))
+        return replace(terms, policy=replace(terms.policy, access=access, withdrawals=withdrawn))
 
     def learn(self) -> Terms:
         """Ask the API server again."""
-        metadata = self._api.request("GET", f"{NODES}/{self._node}")["metadata"]
-        self.node_uid = metadata["uid"]
-        self._labels = metadata.get("labels", {})
-        policy, problems = self._policy.with_labels(self._labels)
+        policy, problems = self._policy.with_labels(self.own_node.read().labels)
         self.grants.read_first()
         terms = self._terms = probe_terms(self._api, self._node, self.node_uid, policy)
         self._learnt.set()
@@ -123,22 +136,10 @@ class KubeCluster:
         self._events.add(subject, reason, message, "Warning" if is_warning else "Normal")
 
     def set_label(self, key: str, value: str | None) -> None:
-        found = self._labels.get(key)
-        # A removal leaves a label that somebody else has set, and is not tried again.
-        if found == value or (value is None and key in self._removed):
-            return
-        metadata = {"name": self._node, "labels": {key: value} if value else {}}
-        try:
-            node = self._api.request(
-                "PATCH",
-                f"{NODES}/{self._node}",
-                {"apiVersion": "v1", "kind": "Node", "metadata": metadata},
-                {"fieldManager": f"{DRIVER}/{key}", "force": "true"},
-            )
-        except ApiError as error:
-            raise Refusal(Reason.UNAVAILABLE, str(error)) from None
-        self._labels = node["metadata"].get("labels", {})
-        self._removed = self._removed - {key} if value else self._removed | {key}
+        self.own_node.set_label(key, value)
+
+    def swap_labels(self, keys: Sequence[str], old: str, new: str) -> bool:
+        return self.own_node.swap_labels(keys, old, new)
 
 
 def _persist(read: Callable[[], T], failure: str, deadline: Deadline) -> T:

@@ -39,9 +39,12 @@ class GrantWatch:
         """Past the watch, which it leaves as it is."""
         access = self.access
         try:
+            access = replace(access, labels=_labels(self._api.items(PHYSICAL_GPUS, of_node(access.node))))
+        except ApiError as error:  # with no labels, no selector grants anything
+            if error.may_pass:
+                raise
+        try:
             grants = self._relevant(self._api.items(GPU_GRANTS))
-            if any(grant.selector for grant in grants):
-                access = replace(access, labels=_labels(self._api.items(PHYSICAL_GPUS, of_node(access.node))))
         except ApiError as error:
             if error.may_pass:
                 raise

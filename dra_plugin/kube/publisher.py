@@ -4,17 +4,18 @@ import logging
 import queue
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from dra_plugin import metrics
 from dra_plugin.kube.api import Api, ApiError
-from dra_plugin.kube.cluster import NODES, KubeCluster
+from dra_plugin.kube.cluster import KubeCluster
+from dra_plugin.kube.own_node import NODES
 from dra_plugin.kube.slices import SLICES, SliceWriter, slice_selector
-from dra_plugin.kube.watch import Backoff, follow_metadata
+from dra_plugin.kube.watch import Backoff, follow_metadata, follow_objects
 from dra_plugin.model.claims import Json
 from dra_plugin.model.offers import CardOffers
 from dra_plugin.model.slices import no_gpu_contents, slice_contents
-from dra_plugin.model.terms import OFFERS_LABEL, PIN_LABEL, VFIO_READY_LABEL, Terms
+from dra_plugin.model.terms import OFFERS_LABEL, PIN_LABEL, Terms
 from dra_plugin.threads import Deadline, Loops
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ class Publisher:
             lambda: follow_metadata(api, SLICES, mine, self._on_slice, self._distrust, stopping),
         )
         loops.start(
-            "node watch", lambda: follow_metadata(api, NODES, me, self._on_node, self._distrust, stopping)
+            "node watch", lambda: follow_objects(api, NODES, me, self._on_nodes, self._on_node, stopping)
         )
 
     def _distrust(self) -> None:
@@ -68,12 +69,18 @@ class Publisher:
         )
         self._wake.set()
 
-    def _on_node(self, _change: str, metadata: Json) -> None:
-        labels = metadata.get("labels", {})
-        seen = (metadata["uid"], *map(labels.get, (OFFERS_LABEL, PIN_LABEL, VFIO_READY_LABEL)))
+    def _on_nodes(self, nodes: Iterable[Json]) -> None:
+        for node in nodes:
+            self._cluster.own_node.note(node, is_listed=True)
+        self._distrust()
+
+    def _on_node(self, node: Json, _deleted: bool) -> None:
+        self._cluster.own_node.note(node)
+        seen = (self._cluster.node_uid, *map(self._cluster.labels.get, (OFFERS_LABEL, PIN_LABEL)))
         if seen != self._node_seen:
             self._node_seen = seen
             self._distrust()
+        self._wake.set()
 
     def _run(self, offers: Offers, on_stored: Callable[[], None], stopping: threading.Event) -> None:
         backoff = Backoff()

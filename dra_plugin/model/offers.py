@@ -45,7 +45,8 @@ def offers_of(
     busy = {i.placement for i in card.instances if i.pids} - held
     # A process outside every instance takes the whole card, unless it is the card's own tenant.
     taken = bool(card.pids_on(card.whole)) and card.whole not in held
-    possible = set(_possible(card, terms))
+    withdrawal = terms.policy.withdrawal(card.vendor, card.address)
+    possible = set() if withdrawal and withdrawal.is_foreign else set(_possible(card, terms))
     granted = terms.policy.access.namespaces(card.address)
     only_user = next(iter(granted)) if granted and len(granted) == 1 else None
 
@@ -58,6 +59,8 @@ def offers_of(
         # Blocking an allocated offer would overdraw its counters and stop the whole card.
         if (placement, strategy) in holders:
             return False
+        if withdrawal:
+            return True
         if (
             taken
             or card.address in closed
@@ -93,6 +96,7 @@ def offers_of(
                 closed=not allowed
                 or failed
                 or not in_service
+                or withdrawal is not None
                 or not closed.isdisjoint((card.address, device_name(card, placement, strategy))),
                 held_by=holder.namespace if holder and not terms.policy.allow_cross_namespace else only_user,
             )

@@ -110,4 +110,8 @@ def _conditions(status: CardStatus) -> list[Json]:
         condition("Healthy", not status.message, trouble if status.message else "NoFault", status.message),
         condition("Busy", bool(names), "ForeignProcess" if names else "NoForeignProcess", names),
         condition("Restored", status.is_restored, "AsFound" if status.is_restored else changed),
+        condition("Offered", False, withdrawal.cause, withdrawal.message)
+        if (withdrawal := status.withdrawal)
+        else condition("Offered", True, "NotWithdrawn"),
+        condition("DriverReleased", status.is_let_go, "Closed" if status.is_let_go else "Open"),
     ]

@@ -16,6 +16,7 @@ class Reason(StrEnum):
     INSUFFICIENT_MEMORY = "InsufficientMemory"
     DEVICE_BUSY = "DeviceBusy"
     NOT_GRANTED = "NotGranted"
+    WITHDRAWN = "Withdrawn"
     PASSTHROUGH_UNAVAILABLE = "PassthroughUnavailable"
     DEVICE_FAILED = "DeviceFailed"
     UNAVAILABLE = "Unavailable"

@@ -59,8 +59,10 @@ class Board:
 
     def conflict(self, holder: Holder, is_granted: bool = False) -> Conflict | None:
         wanted = self._wanted(holder)
-        for new in () if is_granted else wanted:
-            if objection := self.objection(new.holding.card, holder.namespace):
+        for new in wanted:
+            if withdrawal := self._policy.withdrawal(self.cards[new.holding.card].vendor, new.holding.card):
+                return Conflict(Reason.WITHDRAWN, withdrawal.objection, new.holding, ())
+            if not is_granted and (objection := self.objection(new.holding.card, holder.namespace)):
                 return Conflict(Reason.NOT_GRANTED, objection, new.holding, ())
         for index, new in enumerate(wanted):
             address = new.holding.card

@@ -8,6 +8,7 @@ from dra_plugin.model.faults import Fault, describe
 from dra_plugin.model.grants import Access
 from dra_plugin.model.holdings import Holding
 from dra_plugin.model.names import placement_named
+from dra_plugin.model.withdrawals import Withdrawal
 from partition.cards import Card, PciDevice
 from partition.errors import HardwareError, NoDriver
 
@@ -18,6 +19,7 @@ class Phase(StrEnum):
     PASSTHROUGH = "Passthrough"
     UNHEALTHY = "Unhealthy"
     UNSUPPORTED = "Unsupported"  # no driver that the plugin can use
+    WITHDRAWN = "Withdrawn"  # the plugin stands back from it, and nothing of the plugin's holds it
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class CardStatus:
     tenancies: tuple[Tenancy, ...]
     foreign: tuple[Process, ...]  # processes in the way that belong to no claim
     is_restored: bool  # nothing is held, and no change of the plugin's is left on it
+    withdrawal: Withdrawal | None = None
+    is_let_go: bool = False  # the plugin has closed it, and reads it no more
 
     def reserved(self) -> tuple[float, int]:
         """The part of the card, from 0 to 1, and the memory in MiB that its holdings reserve."""
@@ -84,9 +88,13 @@ def card_status(
     tenancies: Sequence[Tenancy] = (),
     foreign: Sequence[Process] = (),
     is_changed: bool = False,
+    withdrawal: Withdrawal | None = None,
+    is_let_go: bool = False,
 ) -> CardStatus:
     is_held = any(not tenancy.holding.admin for tenancy in tenancies)
-    if faults or problem:
+    if withdrawal and not (is_held or faults):
+        phase, problem = Phase.WITHDRAWN, None  # its driver may well be gone
+    elif faults or problem:
         is_unsupported = isinstance(problem, NoDriver) and not (faults or is_held)
         phase = Phase.UNSUPPORTED if is_unsupported else Phase.UNHEALTHY
     elif card and card.passed_through:
@@ -104,6 +112,8 @@ def card_status(
         tenancies=tuple(tenancies),
         foreign=tuple(foreign),
         is_restored=not (tenancies or is_changed),
+        withdrawal=withdrawal,
+        is_let_go=is_let_go,
     )
 
 

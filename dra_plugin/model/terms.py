@@ -8,6 +8,7 @@ from enum import Enum
 from dra_plugin.model.grants import Access
 from dra_plugin.model.names import DRIVER, Strategy
 from dra_plugin.model.refusal import quoted
+from dra_plugin.model.withdrawals import Withdrawal
 from partition.cards import Card
 
 KINDS = ("card", "mig", "mps", "ts", "sgpu")
@@ -35,6 +36,10 @@ class Policy:
     evict: bool = False  # the pods on a device that has failed
     optional: bool = False  # offer no-gpu
     access: Access = field(default_factory=Access)
+    withdrawals: tuple[Withdrawal, ...] = ()
+
+    def withdrawal(self, vendor: str, address: str) -> Withdrawal | None:
+        return next((each for each in self.withdrawals if each.covers(vendor, address)), None)
 
     def with_labels(self, labels: Mapping[str, str]) -> tuple["Policy", list[str]]:
         """The policy for a node with these labels, and what is wrong with them."""

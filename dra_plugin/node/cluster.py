@@ -1,6 +1,6 @@
 """What the node needs from the cluster."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from dra_plugin.model.allocations import Allocation
@@ -12,6 +12,10 @@ from dra_plugin.threads import Deadline
 
 class Cluster(Protocol):
     """Each method asks the API server, and raises a `Refusal` if it has no answer by the deadline."""
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        """The Node's, as last seen."""
 
     def claim(self, ref: ClaimRef, deadline: Deadline) -> Json | None:
         """The claim that has this name now, whatever its UID. Never from a cache, which can lag."""
@@ -33,3 +37,6 @@ class Cluster(Protocol):
 
     def set_label(self, key: str, value: str | None) -> None:
         """Tried once, and only if the Node was last seen without it. None removes a label of ours."""
+
+    def swap_labels(self, keys: Sequence[str], old: str, new: str) -> bool:
+        """Give `new` to those that have `old`. Tried once, and not at all if none was seen to have it."""

@@ -19,7 +19,9 @@ def explained_fallbacks(parts: Parts, claim: Json, terms: Terms) -> tuple[Fallba
         has_process = bool(card and (card.pids or any(instance.pids for instance in card.instances)))
         return Prospect(
             is_granted=not board.objection(address, claim["metadata"]["namespace"]),
-            is_in_service=bool(card and not slot.problem and not slot.faults_on(card.whole)),
+            is_in_service=bool(
+                card and not (slot.problem or slot.withdrawal) and not slot.faults_on(card.whole)
+            ),
             is_busy=has_process or (address in board.cards and bool(board.seats(address))),
         )
 

@@ -1,5 +1,6 @@
 """Makes one card match the records. Prepare, a repeated prepare, release and recovery all come here."""
 
+import contextlib
 import logging
 import time
 from dataclasses import replace
@@ -11,6 +12,7 @@ from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.node.card_records import CardRecords
 from dra_plugin.node.inventory import Inventory, Slot
 from dra_plugin.node.ledger import Ledger
+from dra_plugin.node.monitors import Monitors
 from dra_plugin.node.rebinding import Rebinding
 from dra_plugin.node.settings import converge_settings, settings_are_due
 from dra_plugin.threads import Deadline
@@ -29,8 +31,15 @@ class Hardware:
     """The caller holds the card's lock."""
 
     def __init__(
-        self, host: Host, inventory: Inventory, ledger: Ledger, records: CardRecords, rebinding: Rebinding
+        self,
+        host: Host,
+        inventory: Inventory,
+        ledger: Ledger,
+        records: CardRecords,
+        rebinding: Rebinding,
+        monitors: Monitors,
     ) -> None:
+        self.monitors = monitors
         self.rebinding = rebinding
         self.boot_id = host.boot_id()
         self._host = host
@@ -104,12 +113,23 @@ class Hardware:
         if card.whole in mine:
             self._records.doubt_time_slice(card)
         outcome = self._converge_once(slot, card, pinned)
-        for pause in _PAUSES_S:
-            passing = any(isinstance(outcome.failures.get(p), InUse | Interrupted) for p in mine)
-            if not passing or pause >= deadline.left:
-                break
-            time.sleep(pause)
-            outcome = self._converge_once(slot, self._inventory.read(slot), pinned)
+        with contextlib.ExitStack() as stack:
+            is_held = any(
+                isinstance(e, InUse) for e in (outcome.restore_failure, *map(outcome.failures.get, mine))
+            )
+            if is_held and stack.enter_context(self.monitors.paused(slot, outcome.card, deadline)):
+                outcome = self._converge_once(slot, self._inventory.read(slot), pinned)
+            for pause in _PAUSES_S:
+                passing = any(isinstance(outcome.failures.get(p), InUse | Interrupted) for p in mine)
+                if not passing or pause >= deadline.left:
+                    break
+                time.sleep(pause)
+                outcome = self._converge_once(slot, self._inventory.read(slot), pinned)
+        # The driver does not say who is in the way.
+        if refused := [error for error in map(outcome.failures.get, mine) if isinstance(error, InUse)]:
+            self._inventory.note_blockers(slot, self.monitors.holders(slot, outcome.card))
+            for error in refused:
+                error.pids = slot.blockers
         return outcome
 
     def refusal(self, error: HardwareError) -> Refusal:
@@ -122,7 +142,8 @@ class Hardware:
             return Refusal(Reason.DEVICE_BUSY, f"{error}; the kubelet will try again")
         holders = ", ".join(f"{self._host.process_name(pid)!r} (pid {pid})" for pid in error.pids[:8])
         log.warning("Left alone, because %s: %s", error, holders)
-        return Refusal(Reason.DEVICE_BUSY, f"{error}; it is left alone, and the node's log names the process")
+        advice = self.monitors.advice(error.pids) or "it is left alone, and the node's log names the process"
+        return Refusal(Reason.DEVICE_BUSY, f"{error}; {advice}")
 
     def _usage(self, card: Card) -> Usage | None:
         """That of any holder of the whole card; the rules have made them agree on its settings."""

@@ -41,6 +41,8 @@ class Housekeeping:
                 if complaint not in self._complaints:
                     log.warning("%s", complaint)
 
+        with trying("resume the GPU Operator's monitors"):
+            self._parts.hardware.monitors.resume()
         for slot in self._parts.inventory.slots():
             with trying(f"bring card {slot.pci.address} in line with its records") as deadline:
                 self._cards.mend(slot, deadline)

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from dra_plugin import metrics
 from dra_plugin.model.faults import Fault
 from dra_plugin.model.refusal import Refusal
+from dra_plugin.model.withdrawals import Withdrawal
 from dra_plugin.node.card_records import CardRecords
 from dra_plugin.node.health import HealthLog
 from dra_plugin.node.locks import Locks
+from dra_plugin.node.withdrawals import Withdrawals
 from dra_plugin.threads import Deadline, Loops
 from partition.cards import Card, PciDevice, Placement
 from partition.discovery import Bus
@@ -23,7 +25,7 @@ from partition.vfio.passthrough import Passthrough
 log = logging.getLogger(__name__)
 
 _REST_AFTER_HANG_S = 60.0  # each hang costs a worker, and holds the card's lock for a whole deadline
-_STATES = ("ready", "passthrough", "unhealthy", "no_driver", "unreachable")
+_STATES = ("ready", "passthrough", "unhealthy", "no_driver", "unreachable", "withdrawn")
 
 
 @dataclass
@@ -35,12 +37,16 @@ class Slot:
     card: Card | None = None  # the last good reading
     problem: HardwareError | None = None
     faults: tuple[Fault, ...] = ()
-    blockers: tuple[int, ...] = ()  # the processes that stopped its last rebind, while they live
+    blockers: tuple[int, ...] = ()  # the processes that stopped its last change, while they live
+    withdrawal: Withdrawal | None = None
+    is_let_go: bool = False  # withdrawn and unheld, so closed; `card` is as it was last read
     tried: threading.Event = field(default_factory=threading.Event)
     wake: threading.Event = field(default_factory=threading.Event)  # to be read again at once
 
     @property
     def state(self) -> str:
+        if self.is_let_go and not self.faults:
+            return "withdrawn"
         if isinstance(self.problem, NoDriver):
             return "no_driver"
         if self.faults:
@@ -62,6 +68,7 @@ class Inventory:
         health: HealthLog,
         passthrough: Passthrough,
         changed: Callable[[], None],
+        withdrawals: Withdrawals,
     ) -> None:
         self.locks = Locks("card")
         self._bus = Bus(host)
@@ -71,6 +78,7 @@ class Inventory:
         self._health = health
         self._passthrough = passthrough
         self._changed = changed
+        self._withdrawals = withdrawals
         self._slots: dict[str, Slot] = {}
         for state in _STATES:
             metrics.CARDS.labels(state).set_function(self._counter(state))
@@ -112,7 +120,9 @@ class Inventory:
         loops.start("bus", follow)
 
     def read(self, slot: Slot) -> Card:
-        """A fresh reading. The caller holds the card's lock."""
+        """A fresh reading, unless the card has been let go of. The caller holds the card's lock."""
+        if slot.is_let_go and self._may_let_go(slot):
+            return self._recall(slot)
         try:
             try:
                 card = self._examine(slot)
@@ -124,7 +134,12 @@ class Inventory:
                 slot.problem = error
                 self._changed()
             raise
-        return self.note(slot, card)
+        else:
+            return self.note(slot, card)
+        finally:
+            if slot.is_let_go:  # only now, so that no offer opens on an old reading
+                slot.is_let_go = False
+                self._changed()
 
     def note(self, slot: Slot, card: Card) -> Card:
         """Take a new reading as the card's state, with what its record adds."""
@@ -143,11 +158,40 @@ class Inventory:
             slot.blockers = pids
             self._changed()
 
-    def _examine(self, slot: Slot) -> Card:
-        address = slot.pci.address
+    def withdrawal(self, slot: Slot) -> Withdrawal | None:
+        """As it is now. The card's poll is woken to act on a change."""
+        withdrawal = self._withdrawals.of(slot.vendor.name, slot.pci.address)
+        if withdrawal != slot.withdrawal:
+            slot.withdrawal = withdrawal
+            slot.wake.set()
+            self._changed()
+        return withdrawal
+
+    def _may_let_go(self, slot: Slot) -> bool:
+        return self.withdrawal(slot) is not None and not self._withdrawals.is_held(slot.pci.address)
+
+    def _poll(self, slot: Slot) -> None:
+        if slot.tried.is_set() and not slot.is_let_go and self._may_let_go(slot):
+            with slot.vendor.let_go():
+                slot.is_let_go = True
+            log.info("Card %s is closed, and is not read while it is withdrawn", slot.pci.address)
+            self._changed()
+        self.read(slot)
+
+    def _recall(self, slot: Slot) -> Card:
+        if self._look_at_bus(slot).driver is None and slot.card:
+            self._health.note_no_driver(slot.card)
+        if slot.problem or not slot.card:
+            raise Unreachable(f"card {slot.pci.address} is not read while it is withdrawn")
+        return slot.card
+
+    def _look_at_bus(self, slot: Slot) -> PciDevice:
         if slot.pci.on_bus:
-            slot.pci = replace(slot.pci, driver=self._bus.driver(address))
-        pci = slot.pci
+            slot.pci = replace(slot.pci, driver=self._bus.driver(slot.pci.address))
+        return slot.pci
+
+    def _examine(self, slot: Slot) -> Card:
+        address, pci = slot.pci.address, self._look_at_bus(slot)
         if (blockers := tuple(filter(self._is_running, slot.blockers))) != slot.blockers:
             self.note_blockers(slot, blockers)
         record = self._records.of_this_boot(address)
@@ -198,7 +242,7 @@ class Inventory:
             while self.slot(address) is slot and not loops.stopping.is_set():
                 try:
                     with self.locks.hold([address], Deadline(interval)):
-                        self.read(slot)
+                        self._poll(slot)
                 except (HardwareError, Refusal):
                     pass  # noted in the slot; or the card is being worked on, which reads it too
                 if not slot.tried.is_set():

@@ -26,7 +26,8 @@ class CardMender:
 
     def mend(self, slot: Slot, deadline: Deadline) -> None:
         parts, address = self._parts, slot.pci.address
-        if not slot.card or slot.problem or not self._is_mendable(slot.card):
+        is_left_alone = slot.is_let_go or (slot.withdrawal and slot.withdrawal.is_foreign)
+        if not slot.card or slot.problem or is_left_alone or not self._is_mendable(slot.card):
             self._not_before.pop(address, None)
             return
         if self._now() < self._not_before.get(address, 0):
@@ -34,7 +35,7 @@ class CardMender:
         pinned = parts.cluster.terms(deadline).policy.pinned
         with parts.inventory.locks.hold([address], deadline):
             card = parts.inventory.read(slot)
-            if self._is_mendable(card):
+            if not slot.is_let_go and self._is_mendable(card):
                 self._not_before[address] = self._now() + _RETRY_S
                 for error in parts.hardware.converge(slot, card, set(), pinned, deadline).failures.values():
                     raise error
@@ -74,7 +75,9 @@ class SpecMender:
         parts = self._parts
         slots = [parts.inventory.slot(address) for address in record.cards]
         with parts.claim_locks.hold([record.uid], deadline):
-            cards = {s.pci.address: (s.vendor, s.card) for s in slots if s and s.card and not s.problem}
+            # Looking up a driver's nodes can load a module, which must not happen while it is being unloaded.
+            usable = (s for s in slots if s and not (s.problem or s.is_let_go))
+            cards = {s.pci.address: (s.vendor, s.card) for s in usable if s.card}
             if not self._is_live(record) or len(cards) != len(slots):
                 return
             vendors = vendors_needed(record, cards)

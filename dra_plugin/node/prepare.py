@@ -1,5 +1,6 @@
 """Gives a claim its devices: check the rules, record the intent, converge the cards, write the spec."""
 
+import contextlib
 import logging
 from dataclasses import dataclass, replace
 
@@ -61,7 +62,10 @@ def prepare(
             others = (other.holder for other in parts.ledger.records() if other.uid != record.uid)
             conflict = Board(cards, policy, others).conflict(record.holder)
             if conflict is None:
-                _prepare_new(parts, record, stakes, policy.pinned, deadline)
+                with contextlib.ExitStack() as stack:
+                    for stake in _passed_through(record, stakes):
+                        stack.enter_context(parts.hardware.monitors.paused(stake.slot, stake.card, deadline))
+                    _prepare_new(parts, record, stakes, policy.pinned, deadline)
                 return record
         with phase("wait"):
             _wait_out(parts, record, conflict, revision, deadline)
@@ -114,7 +118,7 @@ def _prepare_new(
     for holding in record.holdings:
         if not holding.admin:
             parts.hardware.check_available(cards[holding.card], record.uid, holding, pinned)
-    passed = [s for s in stakes if any(h.vfio and h.card == s.card.address for h in record.holdings)]
+    passed = _passed_through(record, stakes)
     with phase("check"):
         in_parallel(lambda stake: parts.hardware.rebinding.check(stake.slot, stake.card, deadline), passed)
     drivers = _driver_edits(record, stakes)  # first, so that no card is changed for a claim that lacks them
@@ -131,6 +135,10 @@ def _prepare_new(
         if holding.usage and holding.usage.fell_back:
             message = f"{holding.device} has no MPS, so it is shared by time-slicing, without MPS's limits"
             parts.cluster.warn(record.ref, "MPSFallbackToTimeSlicing", message)
+
+
+def _passed_through(record: ClaimRecord, stakes: list[_Stake]) -> list[_Stake]:
+    return [s for s in stakes if any(h.vfio and h.card == s.card.address for h in record.holdings)]
 
 
 def _driver_edits(record: ClaimRecord, stakes: list[_Stake]) -> list[Edits]:

@@ -32,6 +32,7 @@ from dra_plugin.node.housekeeping import Housekeeping
 from dra_plugin.node.inventory import Inventory
 from dra_plugin.node.ledger import Ledger
 from dra_plugin.node.locks import Locks
+from dra_plugin.node.monitors import Monitors
 from dra_plugin.node.parts import Parts
 from dra_plugin.node.phases import phase, timing_phases
 from dra_plugin.node.prepare import prepare
@@ -42,6 +43,7 @@ from dra_plugin.node.release import release
 from dra_plugin.node.request_files import RequestFiles
 from dra_plugin.node.status import card_statuses
 from dra_plugin.node.verdicts import Verdicts
+from dra_plugin.node.withdrawals import Withdrawals
 from dra_plugin.threads import Deadline, Loops
 from partition.errors import HardwareError
 from partition.host import Host
@@ -64,6 +66,7 @@ class Settings:
     release_grace_s: float
     limit_hook: tuple[str, ...] = ()  # its path on the host, and its socket
     xids: XidRules = field(default_factory=XidRules)
+    pause_monitors: bool = False
 
 
 class Node:
@@ -94,8 +97,12 @@ class Node:
         ledger = Ledger(settings.state_dir / "claims", changed)
         cards = CardRecords(settings.state_dir / "cards", host.boot_id(), offers_changed)
         health = HealthLog(cards, ledger, cluster, settings.xids)
-        inventory = Inventory(host, vendors, cards, health, passthrough, changed)
-        hardware = Hardware(host, inventory, ledger, cards, Rebinding(passthrough, inventory, cards))
+        self._withdrawals = Withdrawals(cluster, ledger)
+        inventory = Inventory(host, vendors, cards, health, passthrough, changed, self._withdrawals)
+        monitors = Monitors(host, cluster, passthrough, settings.pause_monitors)
+        hardware = Hardware(
+            host, inventory, ledger, cards, Rebinding(passthrough, inventory, cards), monitors
+        )
         request_files = RequestFiles(settings.state_dir / "requests", settings.pool)
         specs = Specs(settings.cdi_dir, request_files, settings.limit_hook, passthrough)
         daemons = Daemons(supervisor, ledger, cluster, hardware.boot_id)
@@ -127,6 +134,7 @@ class Node:
             self._recovered.is_set() and parts.admission.is_synced and all(s.tried.is_set() for s in slots)
         ):
             return None
+        self._withdrawals.tell(set(filter(None, map(parts.inventory.withdrawal, slots))))
         board, self._in_offers = parts.admission.judge(terms)
         closed = parts.admission.closed_offers(board)
         offered = []
@@ -138,7 +146,7 @@ class Node:
                     for seat in board.seats(card.address)
                     if seat.holding.offered_strategy or not parts.ledger.is_orphan(seat.holder.uid)
                 ]
-                in_service = not (slot.problem or parts.hardware.is_stranded(card))
+                in_service = not (slot.problem or slot.is_let_go or parts.hardware.is_stranded(card))
                 offered.append(offers_of(card, in_service, seats, terms, closed, slot.faults))
         return offered
 
@@ -165,7 +173,12 @@ class Node:
         slots = self.parts.inventory.slots()
         lines = (
             f"{s.pci.address}: "
-            + str(s.problem or describe(s.faults) or (s.card.product_name if s.card else "not read yet"))
+            + str(
+                (s.withdrawal and s.withdrawal.message)
+                or s.problem
+                or describe(s.faults)
+                or (s.card.product_name if s.card else "not read yet")
+            )
             for s in slots
         )
         return "\n".join(lines) or "no GPU on this node"

@@ -33,7 +33,9 @@ def _of_slot(parts: Parts, host: Host, slot: Slot, tenancies: list[Tenancy]) -> 
     card, problem = slot.card, slot.problem
     if card and not problem and parts.hardware.is_stranded(card):
         problem = Unreachable(f"card {card.address} is not back on its own driver")
-    pids = dict.fromkeys([*(foreign_pids(card, tenancies) if card and not problem else ()), *slot.blockers])
+    pids = dict.fromkeys(
+        [*(foreign_pids(card, tenancies) if card and not (problem or slot.is_let_go) else ()), *slot.blockers]
+    )
     return card_status(
         slot.pci.address,
         slot.vendor.name,
@@ -44,4 +46,6 @@ def _of_slot(parts: Parts, host: Host, slot: Slot, tenancies: list[Tenancy]) -> 
         tenancies,
         [Process(pid, host.process_name(pid)) for pid in list(pids)[:_MAX_FOREIGN]],
         parts.hardware.is_changed(slot.pci.address),
+        slot.withdrawal,
+        slot.is_let_go,
     )

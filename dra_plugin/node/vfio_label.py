@@ -49,4 +49,6 @@ class VfioLabel:
 
 
 def _may_leave(slot: Slot) -> bool:
+    if slot.withdrawal and slot.withdrawal.is_foreign:
+        return False
     return slot.vendor.can_rebind or bool(slot.card and slot.card.vfio_only)

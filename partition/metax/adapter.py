@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 from partition import linux
@@ -63,6 +64,10 @@ class Metax(PlainVendor):
 
     def observer_edits(self, card: Card) -> Edits:
         return Edits(nodes=self._common_nodes(card))
+
+    def let_go(self) -> AbstractContextManager[None]:
+        self.close()  # a later call starts a new worker
+        return super().let_go()
 
     def close(self) -> None:
         self._session.close()

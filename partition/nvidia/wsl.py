@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -86,10 +87,14 @@ class NvidiaOnWsl(PlainVendor):
     def check_can_leave(self, card: Card) -> None:
         raise Unfit(f"card {card.address} belongs to Windows, so WSL2 cannot pass it through")
 
-    def close(self) -> None:
-        self._closed = True
+    def let_go(self) -> AbstractContextManager[None]:
         if session := self._session:
             session.worker.retire()
+        return super().let_go()
+
+    def close(self) -> None:
+        self._closed = True
+        self.let_go()
 
     def _current(self) -> _Session:
         session = self._renew()

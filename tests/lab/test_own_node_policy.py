@@ -163,6 +163,7 @@ def test_nodes(own, other):
         {"metadata": {"labels": {"new": "x"}}},
         {"metadata": {"labels": {"kubernetes.io/os": "x"}}},
         {"metadata": {"labels": {"kubernetes.io/os": None}}},
+        {"metadata": {"labels": {"nvidia.com/gpu.deploy.dcgm": "true"}}},
         {"metadata": {"annotations": {"new": "x"}}},
         {"metadata": {"finalizers": ["example.com/x"]}},
         {"metadata": {"ownerReferences": [owner]}},

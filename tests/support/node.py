@@ -69,6 +69,13 @@ class Claims:
         self._check()
         self.labels[key] = value
 
+    def swap_labels(self, keys, old, new):
+        swapped = {key: new for key in keys if self.labels.get(key) == old}
+        if swapped:
+            self._check()
+            self.labels |= swapped
+        return bool(swapped)
+
     def _check(self):
         if not self.reachable:
             raise Refusal(Reason.UNAVAILABLE, "no answer from the API server")
@@ -108,6 +115,7 @@ class RunningNode:
         supervisor=None,
         xids=None,
         allow_vm=False,
+        pause_monitors=False,
         **policy,
     ):
         self.sim = sim
@@ -119,6 +127,7 @@ class RunningNode:
             GRACE_S,
             ("/limit-hook", "/socket"),
             xids or XidRules(),
+            pause_monitors,
         )
         self.claims = Claims(
             Terms(Policy(**policy), layout, consumable_capacity=True, binding_conditions=True, taints=True)

@@ -42,6 +42,10 @@ deviceClasses:
   # The other vendors to make classes for. Helm leaves out a class whose name is taken in the cluster.
   vendors: [amd, intel, virtio, metax]
 
+operator:
+  # Pause the GPU Operator's monitors on a node, through its labels, while one is in the way of a MIG mode change or a rebind.
+  pauseMonitors: false
+
 grants:
   # Give a namespace only the cards that a GPUGrant gives it. Otherwise only exclusive grants bind.
   required: false

@@ -91,9 +91,11 @@ spec:
         variables.new.metadata.?ownerReferences == variables.old.metadata.?ownerReferences &&
         variables.both.all(o, o.metadata.?labels.orValue({}).all(key,
           key == "node.deckhouse.io/gpu-vfio-ready" ||
-          variables.new.metadata.?labels[?key] == variables.old.metadata.?labels[?key]))
+          variables.new.metadata.?labels[?key] == variables.old.metadata.?labels[?key] ||
+          key.matches("^nvidia[.]com/gpu[.]deploy[.](dcgm(-exporter)?(-dra)?|gpu-feature-discovery|nvsm)$") &&
+          variables.both.all(each, each.metadata.?labels[?key].orValue("") in ["true", "paused-for-gpu-dra"])))
       reason: Forbidden
-      message: on a Node the plugin may change only the label node.deckhouse.io/gpu-vfio-ready
+      message: on a Node the plugin may change only the label node.deckhouse.io/gpu-vfio-ready, and pause monitors
 
     - expression: >-
         variables.resource != "resourceclaims" ||

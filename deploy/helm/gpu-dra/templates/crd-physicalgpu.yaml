@@ -45,7 +45,7 @@ spec:
                 phase:
                   description: Unsupported means that the card has no driver that the plugin can use.
                   type: string
-                  enum: [Available, InUse, Passthrough, Unhealthy, Unsupported]
+                  enum: [Available, InUse, Passthrough, Unhealthy, Unsupported, Withdrawn]
                 productName: {type: string}
                 uuid: {type: string}
                 driverVersion: {type: string}

@@ -74,6 +74,8 @@ spec:
             - name: GPU_DRA_EVICT_ON_FAILURE
               value: {{ .Values.health.evict | quote }}
             {{- include "gpu-dra.accessEnv" . | nindent 12 }}
+            - name: GPU_DRA_PAUSE_MONITORS
+              value: {{ (.Values.operator).pauseMonitors | default false | quote }}
             - name: GPU_DRA_POLL_INTERVAL
               value: {{ .Values.dra.pollInterval | quote }}
             - name: GPU_DRA_RELEASE_GRACE

@@ -1,0 +1,72 @@
+"""This plugin's Node, as last seen, and the labels that the plugin writes on it."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dra_plugin.kube.api import Api, ApiError
+from dra_plugin.model.claims import Json
+from dra_plugin.model.names import DRIVER
+from dra_plugin.model.refusal import Reason, Refusal
+
+NODES = "/api/v1/nodes"
+
+
+@dataclass(frozen=True)
+class Seen:
+    uid: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    allocatable: frozenset[str] = frozenset()  # the extended resources of which it has any
+    version: int = field(default=0, compare=False)
+
+
+class OwnNode:
+    def __init__(self, api: Api, name: str) -> None:
+        self.seen = Seen()
+        self._api = api
+        self._name = name
+        self._path = f"{NODES}/{name}"
+        self._lock = threading.Lock()
+        self._removed: set[str] = set()
+
+    def read(self) -> Seen:
+        self.note(self._api.request("GET", self._path))
+        return self.seen
+
+    def note(self, node: Json, is_listed: bool = False) -> None:
+        """Answers and the watch overtake each other. A list always counts, as after a restore of etcd."""
+        metadata, amounts = node["metadata"], node.get("status", {}).get("allocatable", {})
+        allocatable = frozenset(name for name, amount in amounts.items() if "/" in name and amount != "0")
+        seen = Seen(
+            metadata["uid"], metadata.get("labels", {}), allocatable, int(metadata["resourceVersion"])
+        )
+        with self._lock:
+            if is_listed or seen.version >= self.seen.version:
+                self.seen = seen
+
+    def set_label(self, key: str, value: str | None) -> None:
+        # A removal leaves a label that somebody else has set, and is not tried again.
+        if self.seen.labels.get(key) == value or (value is None and key in self._removed):
+            return
+        metadata = {"name": self._name, "labels": {key: value} if value else {}}
+        body = {"apiVersion": "v1", "kind": "Node", "metadata": metadata}
+        self._patch(body, {"fieldManager": f"{DRIVER}/{key}", "force": "true"})
+        self._removed = self._removed - {key} if value else self._removed | {key}
+
+    def swap_labels(self, keys: Sequence[str], old: str, new: str) -> bool:
+        """They are somebody else's labels, so a value that has just been changed is not overwritten."""
+        paths = [
+            f"/metadata/labels/{key.replace('/', '~1')}" for key in keys if self.seen.labels.get(key) == old
+        ]
+        if paths:
+            steps = (("test", old), ("replace", new))
+            self._patch(
+                [{"op": op, "path": path, "value": value} for path in paths for op, value in steps], {}
+            )
+        return bool(paths)
+
+    def _patch(self, body: Json | list[Json], query: Mapping[str, str]) -> None:
+        try:
+            self.note(self._api.request("PATCH", self._path, body, query))
+        except ApiError as error:
+            raise Refusal(Reason.UNAVAILABLE, str(error)) from None

@@ -1,0 +1,103 @@
+"""Monitors keep a card open, which stops a change of MIG mode and a rebind. The GPU Operator's can be paused.
+
+The pause is recorded in the Node's labels and nowhere else, so no crash can make it be forgotten.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterable, Iterator
+
+from dra_plugin.model.refusal import Refusal
+from dra_plugin.model.withdrawals import DEPLOY
+from dra_plugin.node.cluster import Cluster
+from dra_plugin.node.inventory import Slot
+from dra_plugin.threads import Deadline
+from partition.cards import Card
+from partition.errors import HardwareError
+from partition.host import Host
+from partition.vfio.passthrough import Passthrough
+
+log = logging.getLogger(__name__)
+
+_PARTS = ("dcgm", "dcgm-exporter", "dcgm-dra", "dcgm-exporter-dra", "gpu-feature-discovery", "nvsm")
+LABELS = tuple(DEPLOY + part for part in _PARTS)
+PAUSED = "paused-for-gpu-dra"
+
+_PROGRAMS = ("dcgm-exporter", "nv-hostengine", "gpu-feature-discovery", "nvsm")
+_NAME_BYTES = 15  # the kernel cuts a process's name there
+_KEPT_FOR_THE_CHANGE_S = 10.0
+_LOOK_EVERY_S = 0.1
+
+
+class Monitors:
+    def __init__(self, host: Host, cluster: Cluster, passthrough: Passthrough, may_pause: bool) -> None:
+        self._host = host
+        self._cluster = cluster
+        self._passthrough = passthrough
+        self._may_pause = may_pause
+        self._lock = threading.Lock()
+        self._changes = 0  # that need the pause now
+
+    def holders(self, slot: Slot, card: Card) -> tuple[int, ...]:
+        """Every process but the plugin's own that has the card open, as far as that can be found."""
+        try:
+            nodes = [] if card.passed_through else slot.vendor.card_nodes(card)
+            return tuple(
+                p for p in self._passthrough.holders(card.address, nodes) if not slot.vendor.lets_go(p)
+            )
+        except HardwareError:
+            return ()
+
+    def advice(self, pids: Iterable[int]) -> str | None:
+        """For a tenant. The names come from a fixed list, so none is another tenant's."""
+        if not (names := ", ".join(sorted(set(filter(None, map(self._program, pids)))))):
+            return None
+        if self._may_pause:
+            return f"the monitor {names} holds it, and did not stop for the GPU Operator's labels in time"
+        return f"the monitor {names} holds it; an operator can stop that, or set operator.pauseMonitors"
+
+    @contextlib.contextmanager
+    def paused(self, slot: Slot, card: Card, deadline: Deadline) -> Iterator[bool]:
+        """Within it the monitors that held the card have had time to go. False if none was asked to."""
+        has_time = self._may_pause and deadline.left > _KEPT_FOR_THE_CHANGE_S
+        pids = list(filter(self._program, self.holders(slot, card))) if has_time else []
+        if not pids:
+            yield False
+            return
+        with self._lock:
+            self._changes += 1
+        try:
+            is_paused = self._pause(card)
+            while (
+                is_paused and any(map(self._host.is_running, pids)) and deadline.left > _KEPT_FOR_THE_CHANGE_S
+            ):
+                time.sleep(_LOOK_EVERY_S)
+            yield is_paused
+        finally:
+            with self._lock:
+                self._changes -= 1
+            with contextlib.suppress(Refusal):  # housekeeping tries again, and says why
+                self.resume()
+
+    def resume(self) -> None:
+        """Also where pausing is off now: it may have been on before a crash."""
+        with self._lock:
+            if not self._changes and self._cluster.swap_labels(LABELS, PAUSED, "true"):
+                log.info("The GPU Operator's monitors are resumed")
+
+    def _pause(self, card: Card) -> bool:
+        with self._lock:
+            try:
+                if self._cluster.swap_labels(LABELS, "true", PAUSED):
+                    message = f"The GPU Operator's monitors are paused to change card {card.address}"
+                    log.info("%s", message)
+                    self._cluster.tell_node("MonitorsPaused", message, is_warning=False)
+            except Refusal as refusal:
+                log.warning("The GPU Operator's monitors could not be paused: %s", refusal.message)
+            return PAUSED in map(self._cluster.labels.get, LABELS)
+
+    def _program(self, pid: int) -> str | None:
+        name = self._host.process_name(pid)
+        return next((program for program in _PROGRAMS if name.startswith(program[:_NAME_BYTES])), None)
