@@ -1,7 +1,9 @@
-"""Reads `gpu.deckhouse.io/<DeviceClass>: N` from a container's resources."""
+"""Reads `gpu.deckhouse.io/<DeviceClass>: N`, and its aliases, from a container's resources."""
 
 import re
+from collections.abc import Mapping
 
+from dra_plugin.control.aliases import Alias, target_problem
 from dra_plugin.control.asks import MAX_DEVICES, Ask
 from dra_plugin.control.denial import Denial, nearest
 from dra_plugin.control.gpu_class import UNITS_LABEL
@@ -21,26 +23,39 @@ def class_named(resource: str) -> str | None:
     return name.removeprefix(_PREFIX).strip() if name.startswith(_PREFIX) else None
 
 
-def has_asks(container: Json) -> bool:
+def wanted(container: Json) -> set[str]:
+    """The resources that it asks for more than zero of."""
     resources = container.get("resources") or {}
     amounts = (pair for part in ("limits", "requests") for pair in (resources.get(part) or {}).items())
-    return any(class_named(key) is not None and str(amount).strip() != "0" for key, amount in amounts)
+    return {key for key, amount in amounts if str(amount).strip() != "0"}
 
 
-def take_asks(container: Json, path: str, classes: Classes) -> list[Ask]:
+def has_asks(container: Json, aliases: Mapping[str, Alias]) -> bool:
+    return any(key in aliases or class_named(key) is not None for key in wanted(container))
+
+
+def take_asks(container: Json, path: str, classes: Classes, aliases: Mapping[str, Alias]) -> list[Ask]:
     """Removes them from the container."""
-    amounts: dict[str, tuple[str, str]] = {}
+    # By class and alias: two names for one class are two resources, and add up.
+    amounts: dict[tuple[str, str], tuple[str, str]] = {}
     for part in ("limits", "requests"):
         listed = (container.get("resources") or {}).get(part) or {}
         for key in list(listed):
-            if (name := class_named(key)) is not None:
+            name, alias = (aliases[key].device_class, key) if key in aliases else (class_named(key), "")
+            if name is not None:
                 field, amount = f"{path}.resources.{part}[{quoted(key)}]", str(listed.pop(key)).strip()
-                first, other = amounts.setdefault(name, (field, amount))
+                first, other = amounts.setdefault((name, alias), (field, amount))
                 if amount != other:
                     raise Denial(f"{field}: {quoted(amount)} must equal {quoted(other)} in {first}")
     if len(amounts) > _MAX_CLASSES:
         raise Denial(f"{path}.resources: {len(amounts)} classes of GPU; the limit is {_MAX_CLASSES}")
-    asks = [ask for name, found in sorted(amounts.items()) if (ask := _ask(name, *found, classes))]
+    asks = []
+    for (name, alias), (field, amount) in sorted(amounts.items()):
+        if amount != "0":  # how charts say "no GPU"
+            units = (
+                _units_of_alias(aliases[alias], field, classes) if alias else units_of(name, field, classes)
+            )
+            asks.append(_ask(name, field, amount, is_share=units == 100))
     if sum(ask.device_class.endswith("-mps-percent") for ask in asks) > 1:
         raise Denial(f"{path}.resources: a container can reach one MPS daemon, so it can have one MPS share")
     return asks
@@ -61,10 +76,17 @@ def units_of(name: str, field: str, classes: Classes) -> int:
     raise Denial(f"{problem}; {hint} (in {field})")
 
 
-def _ask(name: str, field: str, amount: str, classes: Classes) -> Ask | None:
-    if amount == "0":  # how charts say "no GPU"
-        return None
-    is_share = units_of(name, field, classes) == 100
+def _units_of_alias(alias: Alias, field: str, classes: Classes) -> int:
+    """Its class may be absent: the pod made no mistake, and waits for a card as with a device plugin."""
+    problem = target_problem(alias)
+    if not problem and (known := classes.find(alias.device_class)) and known.gpu_class != alias.gpu_class:
+        problem = f"DeviceClass {quoted(alias.device_class)} is somebody else's"
+    if problem:
+        raise Denial(f"{field}: an operator must mend this alias of GPUClass {alias.gpu_class}: {problem}")
+    return 1
+
+
+def _ask(name: str, field: str, amount: str, is_share: bool) -> Ask:
     most, unit = (100, "a percentage") if is_share else (MAX_DEVICES, "a number of devices")
     if not re.fullmatch(r"[0-9]{1,3}", amount) or not 1 <= int(amount) <= most:
         raise Denial(f"{field}: {quoted(amount)} is not {unit} from 1 to {most}")

@@ -5,11 +5,12 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 
+from dra_plugin.control.aliases import Alias, alias_state, aliases_of, check_aliases
 from dra_plugin.control.conditions import ready_condition
 from dra_plugin.control.denial import Denial
 from dra_plugin.control.gpu_class import MANAGED_BY, UNITS_LABEL, Model, device_classes, parse_spec
 from dra_plugin.control.known_cards import KnownCards
-from dra_plugin.control.known_classes import DEVICE_CLASSES
+from dra_plugin.control.known_classes import DEVICE_CLASSES, GPU_CLASSES, owning_gpu_class
 from dra_plugin.control.rounds import Rounds
 from dra_plugin.kube.api import Api, ApiError
 from dra_plugin.kube.watch import follow_metadata
@@ -19,8 +20,6 @@ from dra_plugin.model.physical_gpu import API_VERSION
 from dra_plugin.threads import Loops
 
 log = logging.getLogger(__name__)
-
-GPU_CLASSES = f"/apis/{API_VERSION}/gpuclasses"
 
 
 class ClassKeeper:
@@ -52,22 +51,30 @@ class ClassKeeper:
             if (uid := _owner_uid(item)) and uid not in uids:
                 with _noting(failures):
                     self._delete(stored, item)
+        aliases = aliases_of(owners)
         for owner in owners:
             if not owner["metadata"].get("deletionTimestamp"):
                 with _noting(failures):
-                    self._keep(owner, models, stored)
+                    self._keep(owner, models, stored, aliases)
         if failures:
             raise failures[0]
 
-    def _keep(self, owner: Json, models: Mapping[Model, int], stored: dict[str, Json]) -> None:
+    def _keep(
+        self, owner: Json, models: Mapping[Model, int], stored: dict[str, Json], aliases: Mapping[str, Alias]
+    ) -> None:
         name, uid = owner["metadata"]["name"], owner["metadata"]["uid"]
 
         def report(reason: str, message: str, cards: int) -> None:
             own = sorted(key for key, item in stored.items() if _owner_uid(item) == uid)
-            self._set_status(owner, reason, message, cards, own)
+            conditions = [ready_condition(owner, reason, message)]
+            if state := alias_state(owner, aliases, own):
+                state = (reason, message) if reason == "InvalidSpec" else state
+                conditions.append(ready_condition(owner, *state, kind="AliasesReady"))
+            self._set_status(owner, conditions, cards, own)
 
         try:
             spec = parse_spec(owner.get("spec") or {})
+            check_aliases(owner, spec)
         except Denial as denial:  # a slip in an edit must not take the classes away
             report("InvalidSpec", str(denial), 0)
             return
@@ -112,8 +119,7 @@ class ClassKeeper:
         del stored[metadata["name"]]
         log.info("Removed DeviceClass %s", metadata["name"])
 
-    def _set_status(self, owner: Json, reason: str, message: str, cards: int, names: list[str]) -> None:
-        conditions = [ready_condition(owner, reason, message)]
+    def _set_status(self, owner: Json, conditions: list[Json], cards: int, names: list[str]) -> None:
         status = {"cards": cards, "deviceClasses": names, "conditions": conditions}
         if status != owner.get("status"):
             path = f"{GPU_CLASSES}/{owner['metadata']['name']}/status"
@@ -136,9 +142,7 @@ def _describe(model: Model) -> str:
 
 
 def _owner_uid(item: Json) -> str | None:
-    owners = item["metadata"].get("ownerReferences", [])
-    ours = (o for o in owners if (o["apiVersion"], o["kind"]) == (API_VERSION, "GPUClass"))
-    return next((owner["uid"] for owner in ours if owner.get("controller")), None)
+    return (owning_gpu_class(item) or {}).get("uid")
 
 
 def _device_class(name: str, owner: Json, units: int, expression: str) -> Json:

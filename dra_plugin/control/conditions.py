@@ -1,15 +1,15 @@
-"""The condition that GPUClasses and GPUGrants have."""
+"""The conditions that GPUClasses and GPUGrants have."""
 
 from dra_plugin.kube.events import timestamp
 from dra_plugin.model.claims import Json
 
 
-def ready_condition(item: Json, reason: str, message: str) -> Json:
+def ready_condition(item: Json, reason: str, message: str, kind: str = "Ready") -> Json:
     """True for the reason `Ready`. It keeps its time for as long as that stays as it is."""
     is_ready, before = str(reason == "Ready"), (item.get("status") or {}).get("conditions") or []
-    since = (c["lastTransitionTime"] for c in before if c["status"] == is_ready)
+    since = (c["lastTransitionTime"] for c in before if (c["type"], c["status"]) == (kind, is_ready))
     return {
-        "type": "Ready",
+        "type": kind,
         "status": is_ready,
         "reason": reason,
         "message": message,

@@ -1,4 +1,4 @@
-"""The cluster's DeviceClasses, from a watch, so that admission need not ask for them."""
+"""The cluster's DeviceClasses, from a watch, so that admission need not ask for them; and their aliases."""
 
 import re
 import threading
@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Protocol
 
+from dra_plugin.control.aliases import Alias, aliases_of
 from dra_plugin.control.cel import IS_NOT_OURS
 from dra_plugin.control.gpu_class import MANAGED_BY, UNITS_LABEL
 from dra_plugin.kube.api import RESOURCES, Api, ApiError
 from dra_plugin.kube.watch import follow_objects
 from dra_plugin.model.claims import Json
 from dra_plugin.model.names import DRIVER
+from dra_plugin.model.physical_gpu import API_VERSION
 from dra_plugin.threads import Loops
 
 DEVICE_CLASSES = f"{RESOURCES}/deviceclasses"
+GPU_CLASSES = f"/apis/{API_VERSION}/gpuclasses"
 CLASS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 _LOOKUP_S = 2.0
 
@@ -28,6 +31,7 @@ class KnownClass:
     is_generated: bool = False  # so its name and units say what it matches
     has_no_selector: bool = False
     gives_mig: bool | None = None
+    gpu_class: str | None = None  # its owner
 
     @classmethod
     def of(cls, item: Json) -> "KnownClass":
@@ -36,7 +40,10 @@ class KnownClass:
         labels = item["metadata"].get("labels", {})
         units = {"1": 1, "100": 100}.get(labels.get(UNITS_LABEL, ""))
         is_ours, is_generated = bool(parameters) or names_driver(spec), MANAGED_BY in labels.items()
-        return cls(units, is_ours, parameters, is_generated, not spec.get("selectors"), asks_for_mig(spec))
+        owner = (owning_gpu_class(item) or {}).get("name")
+        return cls(
+            units, is_ours, parameters, is_generated, not spec.get("selectors"), asks_for_mig(spec), owner
+        )
 
 
 class Classes(Protocol):
@@ -45,6 +52,15 @@ class Classes(Protocol):
 
     def by_name(self) -> list[str]:
         """The names of those that a container can ask for."""
+
+    def aliases(self) -> dict[str, Alias]:
+        """By resource name. Raises an `ApiError` if it cannot tell."""
+
+
+def owning_gpu_class(device_class: Json) -> Json | None:
+    owners = device_class["metadata"].get("ownerReferences", [])
+    ours = (o for o in owners if (o["apiVersion"], o["kind"]) == (API_VERSION, "GPUClass"))
+    return next((owner for owner in ours if owner.get("controller")), None)
 
 
 def is_our_entry(entry: Json) -> bool:
@@ -97,6 +113,10 @@ class KnownClasses:
 
     def by_name(self) -> list[str]:
         return [name for name, known in list(self._classes.items()) if known.units]
+
+    def aliases(self) -> dict[str, Alias]:
+        """Not from a watch: a pod that came just after its alias would be stored as it is, for good."""
+        return aliases_of(self._api.request("GET", GPU_CLASSES, timeout_s=_LOOKUP_S).get("items") or [])
 
     def _reset(self, items: Iterable[Json]) -> None:
         self._classes = {item["metadata"]["name"]: KnownClass.of(item) for item in items}

@@ -1,10 +1,11 @@
 """Turns a pod's one-line requests into claims from templates. No I/O but the look-up of classes."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from dra_plugin.control.aliases import Alias, unused
 from dra_plugin.control.asks import ANNOTATION, LABEL, MAX_ASKS, Ask, read_asks, write_asks
-from dra_plugin.control.by_name import has_asks, take_asks, units_of
+from dra_plugin.control.by_name import has_asks, take_asks, units_of, wanted
 from dra_plugin.control.denial import Denial
 from dra_plugin.control.fractions import Kai, has_fractions, read_fraction
 from dra_plugin.control.known_classes import Classes
@@ -20,17 +21,41 @@ def is_system_namespace(name: str) -> bool:
     return name == "kube-system" or name.startswith("d8-")
 
 
+def rewrite_aliased_pod(
+    pod: Json, namespace: str, classes: Classes, kai: Kai | None, allows_optional: bool
+) -> list[str]:
+    """`rewrite_pod` for a namespace that has opted in to aliases."""
+    aliases = classes.aliases()
+    resources = {key for _, container in _containers(pod["spec"]) for key in wanted(container)}
+    warnings, used = unused(resources, aliases), sorted(resources & aliases.keys())
+    if not used:
+        return warnings
+    if is_system_namespace(namespace):
+        return [f"GPU aliases do not apply in {namespace}, so {used[0]} is left to a device plugin"]
+    warnings += rewrite_pod(pod, namespace, classes, kai, allows_optional, aliases)
+    return warnings + [
+        f"{key} stands for DeviceClass {name}, which no card serves now, so this pod waits"
+        for key in used
+        if not classes.find(name := aliases[key].device_class)
+    ]
+
+
 def rewrite_pod(
-    pod: Json, namespace: str, classes: Classes, kai: Kai | None, allows_optional: bool = False
+    pod: Json,
+    namespace: str,
+    classes: Classes,
+    kai: Kai | None,
+    allows_optional: bool = False,
+    aliases: Mapping[str, Alias] | None = None,
 ) -> list[str]:
     """Changes `pod`, and returns warnings for its writer."""
-    spec = pod["spec"]
+    spec, aliases = pod["spec"], aliases or {}
     if not spec.get("containers"):
         return []  # the API server says what is wrong with that
     optional = is_optional(pod)
     if optional and not allows_optional:
         raise Denial(f"{MODE_FIELD}: this cluster has no optional GPUs; an operator can set optional.enabled")
-    by_name = any(has_asks(container) for _, container in _containers(spec))
+    by_name = any(has_asks(container, aliases) for _, container in _containers(spec))
     kai = kai if kai and has_fractions(pod) else None
     if is_system_namespace(namespace):
         if not (by_name or kai):
@@ -50,14 +75,14 @@ def rewrite_pod(
             _containers(spec),
             key=lambda pair: pair[1].get("name") == name if name else _has_fraction(pair[1]),
         )
-        if has_asks(container):
+        if has_asks(container, aliases):
             raise Denial(f"{path}.resources: a container cannot have a fraction and a GPU by name")
         units_of(ask.device_class, "the fraction annotations, for the operator's kai.gpuClass", classes)
         claims.set_fraction(container, ask)
     # Lasting containers first: an init container ends before they start, so it can use their devices.
     for path, container in _containers(spec):
         ends_first = path.startswith("spec.init") and container.get("restartPolicy") != "Always"
-        for ask in take_asks(container, path, classes):
+        for ask in take_asks(container, path, classes, aliases):
             claims.lend(container, ask) if ends_first else claims.add(container, ask)
     for path, container in _containers(spec):
         if optional and claims.count_of(container) > 1:

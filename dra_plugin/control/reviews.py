@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from dra_plugin.control import metrics
+from dra_plugin.control.aliases import check_aliases
 from dra_plugin.control.asks import read_asks
 from dra_plugin.control.claim_review import add_fallbacks, check_claim, check_config, needs_card, steer_claim
 from dra_plugin.control.denial import Denial
@@ -17,12 +18,12 @@ from dra_plugin.control.grant_review import check_grant
 from dra_plugin.control.known_cards import KnownCards
 from dra_plugin.control.known_classes import Classes
 from dra_plugin.control.not_granted import NOT_GRANTED_LABEL, no_grant
-from dra_plugin.control.pod_review import is_system_namespace, rewrite_pod
+from dra_plugin.control.pod_review import is_system_namespace, rewrite_aliased_pod, rewrite_pod
 from dra_plugin.model.claims import Json
 
 log = logging.getLogger(__name__)
 
-REVIEWS = ("pods", "claims", "validate")
+REVIEWS = ("pods", "aliases", "claims", "validate")
 
 
 class Reviewer:
@@ -67,8 +68,8 @@ class Reviewer:
                 self._validate(request["kind"]["kind"], before, request.get("oldObject"))
             return {}
         after, warnings = json.loads(json.dumps(before)), []
-        if review == "pods":
-            warnings = self._complete_pod(after, namespace)
+        if review in ("pods", "aliases"):
+            warnings = self._complete_pod(after, namespace, takes_aliases=review == "aliases")
         else:
             self._complete_claim(after, namespace)
         answer: Json = {"warnings": warnings} if warnings else {}
@@ -79,8 +80,9 @@ class Reviewer:
             }
         return answer
 
-    def _complete_pod(self, pod: Json, namespace: str) -> list[str]:
-        warnings = rewrite_pod(pod, namespace, self._classes, self._kai, bool(self._is_for_optional_pod))
+    def _complete_pod(self, pod: Json, namespace: str, takes_aliases: bool) -> list[str]:
+        rewrite = rewrite_aliased_pod if takes_aliases else rewrite_pod
+        warnings = rewrite(pod, namespace, self._classes, self._kai, bool(self._is_for_optional_pod))
         if self._lacks_grant(namespace) and not is_system_namespace(namespace) and read_asks(pod):
             warnings.append(no_grant(namespace))
         return warnings
@@ -103,7 +105,7 @@ class Reviewer:
             case "DeviceClass":
                 check_config(spec, "spec")
             case "GPUClass":
-                parse_spec(spec)
+                check_aliases(item, parse_spec(spec))
             case "GPUGrant" if self._cards:
                 check_grant(item, old, self._cards)
 

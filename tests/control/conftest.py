@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from dra_plugin.control.aliases import aliases_of
 from dra_plugin.control.fractions import Kai
 from dra_plugin.control.known_cards import KnownCards
 from dra_plugin.control.known_classes import KnownClass
@@ -19,12 +20,19 @@ MPS = parameters("GpuConfig", sharing={"strategy": "MPS"})
 
 class Classes:
     def __init__(self):
-        self.known = {name: KnownClass(1, True, (), True) for name in ("gpu", "h100", "h100-1g10gb")}
+        self.known = {
+            name: KnownClass(1, True, (), True, gpu_class=name.partition("-")[0])
+            for name in ("gpu", "h100", "h100-1g10gb")
+        }
         self.known |= {
             f"{n}-percent": KnownClass(100, True, (), True) for n in ("gpu-mps", "gpu-ts", "h100-mps")
         }
         self.known |= {"plain": KnownClass(None, True), "nic": KnownClass(None, False)}
         self.known["with-mps"] = KnownClass(None, True, (MPS,))
+        self.gpu_classes = []
+
+    def aliases(self):
+        return aliases_of(self.gpu_classes)
 
     def find(self, name):
         return self.known.get(name)

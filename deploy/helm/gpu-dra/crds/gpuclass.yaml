@@ -17,6 +17,7 @@ spec:
         - {name: Cards, type: integer, jsonPath: .status.cards}
         - {name: Message, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].message'}
         - {name: DeviceClasses, type: string, jsonPath: .status.deviceClasses, priority: 1}
+        - {name: Aliases, type: string, jsonPath: '.status.conditions[?(@.type=="AliasesReady")].reason', priority: 1}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
       schema:
         openAPIV3Schema:
@@ -53,6 +54,13 @@ spec:
                   type: array
                   maxItems: 8
                   items: {type: string, maxLength: 64}
+                aliases:
+                  description: >-
+                    Resource names, such as nvidia.com/gpu, with the DeviceClass of this GPUClass that each stands for
+                    in namespaces labelled gpu.deckhouse.io/aliases=true.
+                  type: object
+                  maxProperties: 64
+                  additionalProperties: {type: string, maxLength: 63}
             status:
               type: object
               properties:

@@ -71,6 +71,25 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata: {{- include "gpu-dra.webhook.metadata" . | nindent 2 }}
 webhooks:
+  # First, so that a pod's aliases and its other requests are rewritten together.
+  - name: aliases.gpu.deckhouse.io
+    {{- include "gpu-dra.webhook.common" (list . "/aliases") | nindent 4 }}
+    # Unchanged, such a pod would wait for ever, or take a card from a device plugin, outside grants and class quotas.
+    failurePolicy: Fail
+    reinvocationPolicy: IfNeeded
+    namespaceSelector:
+      matchLabels: {gpu.deckhouse.io/aliases: "true"}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+    # Only the GPUClasses know which of these are aliases.
+    matchConditions:
+      - name: asks-for-an-extended-resource
+        expression: |-
+          [object.spec.?containers.orValue([]), object.spec.?initContainers.orValue([])].exists(list,
+            list != null && list.exists(c,
+              [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(amounts,
+                amounts.exists(k, k.contains("/") && !k.contains("kubernetes.io/") &&
+                  !k.startsWith("gpu.deckhouse.io/") && string(amounts[k]) != "0"))))
   - name: podgpuresourceclaim.gpu.deckhouse.io
     {{- include "gpu-dra.webhook.common" (list . "/pods") | nindent 4 }}
     # Unchanged, such a pod would wait for ever or start without its GPU. No other pod is sent here.

@@ -1,0 +1,111 @@
+"""Other names for a GPUClass's DeviceClasses, such as `nvidia.com/gpu`. No I/O."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from dra_plugin.control.denial import Denial
+from dra_plugin.control.gpu_class import Spec
+from dra_plugin.model.claims import Json
+from dra_plugin.model.names import DRIVER, Strategy
+from dra_plugin.model.refusal import quoted
+
+MAX_ALIASES = 64
+
+_PART = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+_RESOURCE = re.compile(rf"{_PART}(\.{_PART})*/[A-Za-z0-9]([A-Za-z0-9._-]{{0,61}}[A-Za-z0-9])?")
+_MAX_DOMAIN = 244  # Kubernetes wants room for "requests." before it
+_SHARE = re.compile(rf".*-({'|'.join(Strategy)})-percent")
+_PROFILE = re.compile(r"-([0-9]{1,2}g[0-9]{1,3}gb(-[a-z-]{1,8})?)")
+_MAX_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Alias:
+    gpu_class: str
+    device_class: str
+
+
+def is_extended(resource: str) -> bool:
+    """Whether an alias can have this name. The chart's webhook is sent the pods that have such a one."""
+    return (
+        len(resource.partition("/")[0]) <= _MAX_DOMAIN
+        and bool(_RESOURCE.fullmatch(resource))
+        and "kubernetes.io/" not in resource
+        and not resource.startswith(("requests.", f"{DRIVER}/"))
+    )
+
+
+def target_problem(alias: Alias) -> str | None:
+    name, target = alias.gpu_class, alias.device_class
+    rest = target.removeprefix(name)
+    if target.startswith(name) and _SHARE.fullmatch(rest):
+        return f"{quoted(target)} is a class of shares, so a pod that asks for 1 would get 1% of a card"
+    if not target.startswith(name) or (rest and not _PROFILE.fullmatch(rest)):
+        return f"{quoted(target)} is not a DeviceClass of this GPUClass, such as {name} or {name}-1g10gb"
+    return None
+
+
+def check_aliases(item: Json, spec: Spec) -> None:
+    if len(listed := _listed(item)) > MAX_ALIASES:
+        raise Denial(f"spec.aliases: {len(listed)} names; the limit is {MAX_ALIASES}")
+    for resource, alias in listed.items():
+        field = f"spec.aliases[{quoted(resource)}]"
+        if not is_extended(resource):
+            raise Denial(
+                f"{field}: the key must be an extended resource, such as nvidia.com/gpu, "
+                f"outside kubernetes.io and {DRIVER}"
+            )
+        if problem := target_problem(alias):
+            raise Denial(f"{field}: {problem}")
+        profile = alias.device_class.removeprefix(alias.gpu_class).removeprefix("-")
+        if profile and spec.profiles is not None and profile not in spec.profiles:
+            raise Denial(f"{field}: spec.partitionProfiles leaves out {profile}")
+
+
+def aliases_of(gpu_classes: Iterable[Json]) -> dict[str, Alias]:
+    """The oldest GPUClass has a contested name, and keeps it through a slip in its spec."""
+    found: dict[str, Alias] = {}
+    for item in sorted(
+        gpu_classes, key=lambda i: (i["metadata"]["creationTimestamp"], i["metadata"]["name"])
+    ):
+        if not item["metadata"].get("deletionTimestamp"):
+            found = {key: alias for key, alias in _listed(item).items() if is_extended(key)} | found
+    return found
+
+
+def alias_state(item: Json, aliases: Mapping[str, Alias], own: Collection[str]) -> tuple[str, str] | None:
+    """A condition's reason and message, if it lists any. `own` are the DeviceClasses that it has now."""
+    if not (listed := _listed(item)):
+        return None
+    if lost := [
+        f"{key} to {aliases[key].gpu_class}" for key, a in listed.items() if aliases.get(key, a) != a
+    ]:
+        return "AliasClash", f"these belong to older GPUClasses: {_some(lost)}"
+    if absent := {alias.device_class for alias in listed.values()}.difference(own):
+        return "NoDeviceClass", f"it has no DeviceClass {_some(absent)} now"
+    return "Ready", ""
+
+
+def unused(resources: Iterable[str], aliases: Mapping[str, Alias]) -> list[str]:
+    """Warnings for a pod's extended resources that its writer may take for aliases."""
+    left = {resource for resource in resources if is_extended(resource) and resource not in aliases}
+    if left and not aliases:
+        return [
+            "this namespace takes GPU aliases, but no GPUClass has any; "
+            "if spec.aliases was dropped, apply the chart's crds folder and set it again"
+        ]
+    domains = {name.partition("/")[0] for name in aliases}
+    if near := [resource for resource in left if resource.partition("/")[0] in domains]:
+        return [f"no GPUClass has an alias for {_some(near)}, which is left to a device plugin"]
+    return []
+
+
+def _listed(item: Json) -> dict[str, Alias]:
+    listed = (item.get("spec") or {}).get("aliases") or {}
+    return {key: Alias(item["metadata"]["name"], str(name).strip().lower()) for key, name in listed.items()}
+
+
+def _some(names: Collection[str]) -> str:
+    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(sorted(names)[:_MAX_LISTED]) + more
