@@ -1,4 +1,4 @@
-"""Every metric. No label takes a tenant's text, so the number of series is bounded."""
+"""Every metric. Only gpu_dra_holding_info has labels with a tenant's names, and its series are limited."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -8,14 +8,15 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from dra_plugin import __version__
-from dra_plugin.model.holdings import HOLDING_KINDS
-from dra_plugin.model.names import card_name
+from dra_plugin.model.holdings import HOLDING_KINDS, Holding
+from dra_plugin.model.names import card_name, placement_named
 from dra_plugin.model.refusal import Reason
 from dra_plugin.model.status import CardStatus
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 45)
+MAX_HOLDING_SERIES = 4096
 
 Info("gpu_dra_build", "The plugin's version.").info({"version": __version__})
 PREPARE_SECONDS = Histogram(
@@ -83,7 +84,8 @@ class PerCard(Collector):
             "gpu_dra_card_reserved_memory_bytes", "The memory that its holdings reserve."
         )
         reserved = family("gpu_dra_card_reserved_ratio", "The part of the card that its holdings reserve.")
-        for status in self.source():
+        statuses = self.source()
+        for status in statuses:
             name, (part, memory_mib) = card_name(status.address), status.reserved()
             kinds = [tenancy.holding.kind for tenancy in status.tenancies if not tenancy.holding.admin]
             healthy.add_metric([name], not status.message)
@@ -93,7 +95,49 @@ class PerCard(Collector):
                 memory.add_metric([name], status.card.whole.memory_mib << 20)
                 reserved_memory.add_metric([name], memory_mib << 20)
                 reserved.add_metric([name], part)
-        yield from (healthy, holdings, memory, reserved_memory, reserved)
+        yield from (healthy, holdings, memory, reserved_memory, reserved, _holding_info(statuses))
+
+
+def _holding_info(statuses: Sequence[CardStatus]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(
+        "gpu_dra_holding_info",
+        "A device that a prepared claim holds, and a pod of the claim.",
+        labels=[
+            "namespace",
+            "pod",
+            "claim",
+            "request",
+            "device",
+            "share",
+            "kind",
+            "card",
+            "uuid",
+            "gpu_instance",
+        ],
+    )
+    turns: dict[tuple[str, ...], int] = {}
+    for status in statuses:
+        card = card_name(status.address), status.card.uuid if status.card else ""
+        for tenancy in status.tenancies:
+            held = tenancy.holding
+            if held.admin or tenancy.leaving:
+                continue
+            what = (held.request, held.device, held.share_id, held.kind, *card, _gpu_instance(status, held))
+            for turn, pod in enumerate(tenancy.pods or ("",)):
+                turns[tenancy.namespace, pod, tenancy.claim, *what] = turn
+    # Every holding's first pod comes before any second, so that a claim with many pods hides no other claim.
+    for labels in sorted(turns, key=turns.__getitem__)[:MAX_HOLDING_SERIES]:
+        family.add_metric(labels, 1)
+    return family
+
+
+def _gpu_instance(status: CardStatus, holding: Holding) -> str:
+    """Empty only for a whole card, so that a partition is never joined to its card's usage."""
+    if not holding.is_partition:
+        return ""
+    placement = status.card and placement_named(status.card, holding.device)
+    instance = status.card.instance_at(placement) if status.card and placement else None
+    return str(instance.id) if instance else "unknown"
 
 
 PER_CARD = PerCard()

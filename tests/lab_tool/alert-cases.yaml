@@ -63,6 +63,7 @@ tests:
   - input_series:
       - {series: 'gpu_dra_refusals_total{node="a", reason="DeviceBusy"}', values: 0+1x20}
       - {series: 'gpu_dra_refusals_total{node="b", reason="InvalidConfig"}', values: 0+1x20}
+      - {series: 'gpu_dra_refusals_total{node="b", reason="Withdrawn"}', values: 0+1x20}
       - {series: 'gpu_dra_refusals_total{node="b", reason="Unavailable"}', values: 0 1x19}
     alert_rule_test:
       - {alertname: GpuDraClaimsFailing, eval_time: 9m}

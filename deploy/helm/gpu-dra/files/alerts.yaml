@@ -39,10 +39,10 @@ groups:
           summary: A card on {{ $labels.node }} had a fault ({{ $labels.cause }}).
 
       - alert: GpuDraClaimsFailing
-        # The reasons left out are a tenant's to mend. The kubelet tries again every 60 to 90 s.
+        # The reasons left out are a tenant's to mend, or an operator's wish. The kubelet tries again every 60 to 90 s.
         expr: |
           sum by (node, reason) (increase(gpu_dra_refusals_total{
-            reason!~"ClaimGone|InvalidConfig|NotGranted|NamespaceConflict|SharingConflict|InsufficientMemory"
+            reason!~"ClaimGone|InvalidConfig|NotGranted|NamespaceConflict|SharingConflict|InsufficientMemory|Withdrawn"
           }[5m])) > 0
         for: 10m
         labels: {severity: warning}

@@ -12,6 +12,8 @@ spec:
     matchLabels: {{- include "gpu-dra.selector" . | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
+      # So that namespace and pod stay the tenant's in gpu_dra_holding_info. No other metric has a target's label.
+      honorLabels: true
       {{- with .Values.metrics.podMonitor.interval }}
       interval: {{ include "gpu-dra.string" . }}{{ if regexMatch "[0-9]$" (toString .) }}s{{ end }}
       {{- end }}
@@ -45,6 +47,14 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "gpu-dra.labelsWith" (list $labels .Values.metrics.prometheusRule.labels) | nindent 4 }}
 spec: {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ include "gpu-dra.name" . }}-usage
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "gpu-dra.labelsWith" (list $labels .Values.metrics.prometheusRule.labels) | nindent 4 }}
+spec: {{- .Files.Get "files/usage.yaml" | trim | nindent 2 }}
 {{- end }}
 {{- if include "gpu-dra.isOn" .Values.metrics.dashboard.enabled }}
 ---
