@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from dra_plugin.commands.explain.command import report
 from dra_plugin.commands.explain.snapshot import Snapshot
-from dra_plugin.kube.api import GPU_GRANTS, RESOURCES, ApiError
+from dra_plugin.kube.api import GPU_GRANTS, PHYSICAL_GPUS, RESOURCES, ApiError
 from dra_plugin.kube.slices import slice_object
 from dra_plugin.model.holdings import Holder, Holding
 from dra_plugin.model.names import device_name, placement_named
@@ -28,6 +28,7 @@ class World:
         self.pod["metadata"]["uid"] = "uid-pod"
         self.claims, self.seats, self.events, self.faults = [], [], [], []
         self.grants, self.other_cards = [], []
+        self.physical_gpus, self.nodes, self.namespace = [], [], {"metadata": {"name": "team"}}
         self.closed, self.forbidden, self.publishes = set(), set(), True
 
     def ask(self, *requests):
@@ -59,7 +60,9 @@ class World:
 
     def request(self, _, path):
         kind, name = path.split("/")[-2:]
-        objects = {"pods": [self.pod], "resourceclaims": self.claims}.get(kind, [])
+        objects = {"pods": [self.pod], "resourceclaims": self.claims, "namespaces": [self.namespace]}.get(
+            kind, []
+        )
         for item in objects:
             if item["metadata"]["name"] == name:
                 return item
@@ -71,8 +74,9 @@ class World:
             raise ApiError(403, "forbidden")
         if kind.endswith("events"):
             return [event for uid, event in self.events if query["fieldSelector"].endswith(f"={uid}")]
-        if kind == GPU_GRANTS:
-            return self.grants
+        others = {GPU_GRANTS: self.grants, PHYSICAL_GPUS: self.physical_gpus, "/api/v1/nodes": self.nodes}
+        if kind in others:
+            return others[kind]
         if kind == "resourceslices":
             offered = [offers_of(self.card, True, self.seats, self.terms, self.closed, self.faults)]
             offered += (offers_of(card, True, [], self.terms) for card in self.other_cards)

@@ -13,6 +13,7 @@ from dra_plugin.commands.doctor import cluster, driver, plugin, runtime
 from dra_plugin.commands.doctor.check import Check, Result
 from dra_plugin.commands.doctor.other_vendors import other_drivers
 from dra_plugin.commands.doctor.passthrough import passthrough
+from dra_plugin.commands.doctor.visible_devices import visible_devices
 from dra_plugin.commands.reading import read_node, state_dir_of
 from dra_plugin.commands.report import CannotTell, Exit, Report
 from dra_plugin.host_options import host_of
@@ -89,6 +90,7 @@ def run(options: argparse.Namespace) -> Report:
         **({"other-drivers": partial(other_drivers, host, others)} if others else {}),
         "cards": partial(plugin.cards, reading),
         "cdi": partial(runtime.cdi, host, str(options.cdi_dir), runtime_version),
+        "visible-devices": partial(visible_devices, host, cards, runtime_version),
         "plugin": partial(plugin.running, reading, state_dir),
         "mps-supervisor": partial(plugin.supervisor, reading, state_dir, "mps" in policy.kinds),
         "memory-limits": partial(driver.memory_limits, host, nvidia, reading.from_plugin),

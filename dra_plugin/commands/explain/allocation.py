@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import replace
 
+from dra_plugin.commands.explain import withdrawn
 from dra_plugin.commands.explain.devices import Stock
 from dra_plugin.commands.explain.findings import Cause, Finding
 from dra_plugin.commands.explain.fitting import State, Want, fit, state_of
@@ -34,13 +35,15 @@ def why_unallocated(claims: Sequence[Json], cluster: Snapshot) -> list[Finding]:
         return [Finding(Cause.UNKNOWN, "the ResourceSlices cannot be read")]
     stock = Stock(cluster.slices, cluster.visible_claims)
     if not stock.devices:
-        return [_no_devices()]
+        return [_no_devices(cluster)]
 
     rights = Rights(cluster)
     findings: list[Finding] = []
     usable: list[list[Want]] = []
     for choice in choices:
-        outcomes = [_examine(w, classes[w.request["deviceClassName"]], stock, rights) for w in choice]
+        outcomes = [
+            _examine(w, classes[w.request["deviceClassName"]], stock, rights, cluster) for w in choice
+        ]
         free = [outcome for outcome in outcomes if isinstance(outcome, Want)]
         if not any(isinstance(o, Finding) and o.cause is Cause.UNKNOWN for o in outcomes):
             usable.append(free)  # or a subrequest that cannot be evaluated might be the one that fits
@@ -51,7 +54,7 @@ def why_unallocated(claims: Sequence[Json], cluster: Snapshot) -> list[Finding]:
             if not free or outcome.cause is Cause.SELECTOR_ERROR:
                 findings.append(_about(want, outcome))
     if findings and not any(device.card for device in stock.devices.values()):
-        return [_no_devices(), *findings]
+        return [_no_devices(cluster), *findings]
     if not findings and fit(usable, stock) is False:
         message = "each request could be met alone, but no node has free devices for all of them together"
         return [
@@ -77,11 +80,13 @@ def _wants(claim: Json, request: Json) -> list[Want]:
     return [Want(name, f"{request['name']}/{sub['name']}", sub, (), constraints) for sub in subrequests]
 
 
-def _examine(want: Want, device_class: Json, stock: Stock, rights: Rights) -> Want | Finding:
+def _examine(
+    want: Want, device_class: Json, stock: Stock, rights: Rights, cluster: Snapshot
+) -> Want | Finding:
     """The want with its free devices, or why they are too few."""
     devices = matching(want.request, device_class, stock, rights)
     if isinstance(devices, Finding):
-        return devices
+        return _with_unpublished(devices, cluster) if devices.cause is Cause.NO_MATCH else devices
     states = {device: state_of(device, want.request, stock, rights) for device in devices}
     refused = [device for device in devices if states[device] is State.UNGRANTED]
     harmless = {State.FREE, State.UNGRANTED} if is_steered(want.request, rights.namespace) else {State.FREE}
@@ -89,8 +94,12 @@ def _examine(want: Want, device_class: Json, stock: Stock, rights: Rights) -> Wa
     free = replace(want, devices=[d for d in devices if states[d] is State.FREE and d.node not in spoilt])
     if fit([[free]], stock) is not False:
         return free
+    causes = withdrawn.withdrawn_cards(cluster)
+    kept = [d for d in devices if d.card in causes and states[d] is not State.UNGRANTED]
+    states |= dict.fromkeys(kept, State.ON_PURPOSE)
     tally = Counter(states.values())
     details = tuple(f"{tally[state]} of {len(devices)}: {state.value}" for state in State if tally[state])
+    details += withdrawn.describe(causes, (device.card for device in kept))
     number = "all devices that match" if want.takes_all else counted(want.request.get("count", 1), "device")
     if fit([[replace(want, devices=devices)]], stock, idle=True) is False and not (
         refused and want.takes_all
@@ -100,7 +109,7 @@ def _examine(want: Want, device_class: Json, stock: Stock, rights: Rights) -> Wa
         return Finding(Cause.NO_COMBINATION, message, remedy, details)
     shortage = replace(_shortage(set(tally) - {State.UNGRANTED}, number), details=details)
     if not refused:
-        return shortage
+        return _with_unpublished(shortage, cluster)
     ungranted = rights.why_not(refused, stock.devices.values())
     barred = {device.node for device in refused if want.takes_all and State.UNGRANTED not in harmless}
     allowed = [d for d in devices if states[d] is not State.UNGRANTED and d.node not in barred]
@@ -119,6 +128,9 @@ def _shortage(states: Set[State], number: str) -> Finding:
         message = f"the cards are busy: no node has {number} free for the request"
         less = "" if states & _BUSY == {State.NO_QUOTA} else ", or ask for less"
         return Finding(Cause.BUSY, message, f"Wait for another pod to end{less}.")
+    if states - {State.FREE} == {State.ON_PURPOSE}:
+        message = "the cards that the request needs are withdrawn"
+        return Finding(Cause.OUT_OF_SERVICE, message, withdrawn.REMEDY)
     message = "the devices that the request needs are not in service"
     return Finding(Cause.OUT_OF_SERVICE, message, "Have an operator run `gpu-dra doctor` on the node.")
 
@@ -136,9 +148,19 @@ def _no_class(want: Want, names: Sequence[str]) -> Finding:
     )
 
 
-def _no_devices() -> Finding:
+def _no_devices(cluster: Snapshot) -> Finding:
+    causes = withdrawn.withdrawn_cards(cluster)
+    remedy = "Have an operator check that the plugin's pods run, and run `gpu-dra doctor` in one."
     return Finding(
         Cause.NO_DEVICES,
         f"no node publishes a card of {DRIVER}",
-        "Have an operator check that the plugin's pods run, and run `gpu-dra doctor` in one.",
+        withdrawn.REMEDY if causes else remedy,
+        withdrawn.describe(causes, causes),
     )
+
+
+def _with_unpublished(finding: Finding, cluster: Snapshot) -> Finding:
+    """A card that another manager has is in no slice, so whether it would match cannot be told."""
+    causes = withdrawn.withdrawn_cards(cluster)
+    lines = withdrawn.describe(causes, withdrawn.unpublished(causes))
+    return replace(finding, details=(*finding.details, *(f"not considered, as {line}" for line in lines)))

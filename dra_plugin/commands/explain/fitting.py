@@ -27,6 +27,7 @@ class State(Enum):
     IN_USE = "withdrawn while a process or a share uses the card"
     FAILED = "out of service: the card has failed or has no driver"
     WITHDRAWN = "withdrawn: the card has failed, has no driver, or runs a process outside Kubernetes"
+    ON_PURPOSE = "on a card that is withdrawn on purpose"
     FAILED_OR_PAUSED = "withdrawn: the card has failed, or is closed briefly to turn an ungranted claim away"
     TAINTED = "tainted, and the request does not tolerate it"
 

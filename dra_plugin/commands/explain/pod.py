@@ -13,10 +13,12 @@ from dra_plugin.commands.explain.refusals import (
     refused_lately,
     refused_now,
 )
+from dra_plugin.commands.explain.resources import by_resource_name
 from dra_plugin.commands.explain.snapshot import Snapshot, last_event
 from dra_plugin.model.allocations import Allocation
 from dra_plugin.model.claims import Json, all_results_of, fallbacks_of
 from dra_plugin.model.names import DRIVER, GENERATED_CLAIMS
+from dra_plugin.model.refusal import Reason
 
 _CANNOT_START = ("CreateContainerError", "RunContainerError", "StartError")
 
@@ -36,6 +38,8 @@ def explain(pod: Json, cluster: Snapshot, now: datetime) -> list[Finding]:
     # Another driver's claim, such as a network's, often belongs to no container.
     gpus = {name: claim for name, claim in claims.items() if all_results_of(claim) or not results(claim)}
     if not gpus:
+        if by_name := by_resource_name(pod, cluster):
+            return [by_name]
         remedy = "Name a claim or template in spec.resourceClaims, and that entry in resources.claims."
         return [Finding(Cause.NO_CLAIM, f"the pod has no claim for a device of {DRIVER}", remedy)]
     unattached = [finding for name, claim in gpus.items() if (finding := _unattached(name, claim, pod))]
@@ -157,7 +161,10 @@ def _on_node(pod: Json, claims: Sequence[Json], cluster: Snapshot) -> Finding:
             message = f"node {node} could not prepare the devices; the kubelet keeps trying"
             if lacks_grant(event.get("message", "")):
                 return not_granted(message, event["message"], claims, cluster)
-            return Finding(Cause.PREPARE_FAILED, message, SEE_REASONS, (event.get("message", ""),))
+            remedy = SEE_REASONS
+            if f"{Reason.WITHDRAWN}: " in event.get("message", ""):
+                remedy = "The card was withdrawn after it was allocated. Make the pod and its claim again."
+            return Finding(Cause.PREPARE_FAILED, message, remedy, (event.get("message", ""),))
         has_run = False
     devices = tuple(f"{r['request']}: {r['device']}" for claim in claims for r in all_results_of(claim))
     if not has_run:

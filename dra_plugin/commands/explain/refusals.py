@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
+from dra_plugin.commands.explain import withdrawn
 from dra_plugin.commands.explain.allocation import NAMESPACE_REMEDY, requests_of
 from dra_plugin.commands.explain.devices import Stock, key_of
 from dra_plugin.commands.explain.findings import Cause, Finding
@@ -73,11 +74,15 @@ def _with_selector(finding: Finding, claims: Sequence[Json], namespace: str) -> 
 def _refusal(claim: Json, cluster: Snapshot, reason: str, message: str, verb: str) -> Finding:
     if lacks_grant(f"{reason}: {message}"):
         return not_granted(f"the node {verb} the card that the scheduler picked", message, [claim], cluster)
-    is_namespace = reason == Reason.NAMESPACE_CONFLICT
+    known: dict[str, tuple[Cause, str]] = {
+        Reason.NAMESPACE_CONFLICT: (Cause.NAMESPACE_CONFLICT, NAMESPACE_REMEDY),
+        Reason.WITHDRAWN: (Cause.OUT_OF_SERVICE, withdrawn.REMEDY),
+    }
+    cause, remedy = known.get(reason, (Cause.REFUSED, SEE_REASONS))
     return Finding(
-        Cause.NAMESPACE_CONFLICT if is_namespace else Cause.REFUSED,
+        cause,
         f"the node {verb} the device that the scheduler picked",
-        NAMESPACE_REMEDY if is_namespace else SEE_REASONS,
+        remedy,
         (f"{reason}: {message}",),
         claim["metadata"]["name"],
     )

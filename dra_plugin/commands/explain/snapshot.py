@@ -6,7 +6,7 @@ from http import HTTPStatus
 from typing import Protocol
 
 from dra_plugin.commands.report import CannotTell
-from dra_plugin.kube.api import CLAIMS, GPU_GRANTS, RESOURCES, ApiError
+from dra_plugin.kube.api import CLAIMS, GPU_GRANTS, PHYSICAL_GPUS, RESOURCES, ApiError
 from dra_plugin.model.claims import Json
 
 
@@ -53,6 +53,23 @@ class Snapshot:
         return self._list(GPU_GRANTS, "GPUGrants")
 
     @functools.cached_property
+    def physical_gpus(self) -> list[Json] | None:
+        return self._list(PHYSICAL_GPUS, "PhysicalGPUs")
+
+    @functools.cached_property
+    def nodes(self) -> list[Json] | None:
+        return self._list("/api/v1/nodes", "Nodes")
+
+    @functools.cached_property
+    def namespace_labels(self) -> Json | None:
+        try:
+            found = self._api.request("GET", f"/api/v1/namespaces/{self.namespace}")
+        except ApiError as error:
+            self._note("the namespace", error)
+            return None
+        return found["metadata"].get("labels") or {}
+
+    @functools.cached_property
     def all_claims(self) -> list[Json] | None:
         return self._list(CLAIMS, "the claims of all namespaces")
 
@@ -74,10 +91,13 @@ class Snapshot:
         try:
             return list(self._api.items(path, query))
         except ApiError as error:
-            why = "not permitted" if error.status == HTTPStatus.FORBIDDEN else str(error)
-            if (note := f"{what} ({why})") not in self.unread:
-                self.unread.append(note)
+            self._note(what, error)
             return None
+
+    def _note(self, what: str, error: ApiError) -> None:
+        why = "not permitted" if error.status == HTTPStatus.FORBIDDEN else str(error)
+        if (note := f"{what} ({why})") not in self.unread:
+            self.unread.append(note)
 
 
 def last_event(events: Sequence[Json] | None, *reasons: str) -> Json | None:

@@ -1,0 +1,41 @@
+"""Cards that are kept from new claims on purpose, as their PhysicalGPUs say."""
+
+from collections.abc import Iterable, Mapping
+
+from dra_plugin.commands.explain.snapshot import Snapshot
+from dra_plugin.commands.report import some
+from dra_plugin.model.withdrawals import Cause, Withdrawal
+
+REMEDY = "Wait, or ask an operator: `kubectl describe physicalgpu NAME` says what ends a withdrawal."
+
+# Not the condition's own message, which is for operators and might name another tenant's pod.
+_CAUSES = {
+    Cause.DEVICE_PLUGIN: "a device plugin serves the node's cards",
+    Cause.MIG_MANAGER: "NVIDIA's MIG manager has the node's cards",
+    Cause.MAINTENANCE: "the card or its node is under maintenance",
+    Cause.DRIVER_UPGRADE: "the GPU Operator is upgrading the driver",
+}
+
+
+def withdrawn_cards(cluster: Snapshot) -> dict[str, str]:
+    """The cause of each, by its PhysicalGPU's name."""
+    return {
+        item["metadata"]["name"]: condition["reason"]
+        for item in cluster.physical_gpus or []
+        for condition in item.get("status", {}).get("conditions") or []
+        if (condition["type"], condition["status"]) == ("Offered", "False") and condition["reason"] in _CAUSES
+    }
+
+
+def unpublished(causes: Mapping[str, str]) -> list[str]:
+    return [name for name, cause in causes.items() if Withdrawal(Cause(cause), "").is_foreign]
+
+
+def describe(causes: Mapping[str, str], cards: Iterable[str]) -> tuple[str, ...]:
+    """One line for each cause among the cards."""
+    names = sorted(causes.keys() & set(cards))
+    return tuple(
+        f"withdrawn ({cause}: {meaning}): {some(having, 4)}"
+        for cause, meaning in _CAUSES.items()
+        if (having := [name for name in names if causes[name] == cause])
+    )
