@@ -120,7 +120,8 @@ def test_maintenance_lets_go_after_the_last_release_and_follows_the_new_driver(n
     assert [(card.phase, card.message) for card in node.node.status().cards] == [("Withdrawn", "")] * 2
 
     withdraw(node)
-    assert "libcuda.so.590.44.01" in str(node.specs()[node.hold("next", CARD).uid])
+    following = node.hold("next", CARD)
+    assert "libcuda.so.590.44.01" in str(node.specs()[following.uid])
 
 
 @pytest.fixture
