@@ -9,10 +9,10 @@ from typing import Any
 from urllib.parse import urlencode
 
 import urllib3
-from kubernetes import client, config
 
 from dra_plugin import __version__
 from dra_plugin.kube import protobuf
+from dra_plugin.kube.connection import connect
 from dra_plugin.model.claims import Json
 from dra_plugin.model.physical_gpu import API_VERSION
 
@@ -23,7 +23,6 @@ PHYSICAL_GPUS = f"/apis/{API_VERSION}/physicalgpus"
 
 _TIMEOUT_S = 10.0
 _PAGE_SIZE = 500
-_CONNECTIONS = 32
 _MAX_DEPTH = 64
 _STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]|\\.)*+"|[\[\]{}]')
 _JSON = "application/json"
@@ -45,12 +44,8 @@ class ApiError(Exception):
 class Api:
     def __init__(self, kubeconfig: str | None) -> None:
         """With no kubeconfig, the pod's service account is used."""
-        self._settings = client.Configuration()
         try:
-            if kubeconfig:
-                config.load_kube_config(kubeconfig, client_configuration=self._settings, persist_config=False)
-            else:
-                config.load_incluster_config(self._settings)
+            self._connection = connect(kubeconfig)
         except Exception as error:  # the loader lets YAML, type and file errors through
             source = (
                 f"the kubeconfig {kubeconfig}"
@@ -58,8 +53,6 @@ class Api:
                 else "the pod's service account (no --kubeconfig)"
             )
             raise ApiError(0, f"cannot use {source}: {error}") from None
-        self._settings.connection_pool_maxsize = _CONNECTIONS
-        self._http = client.ApiClient(self._settings).rest_client.pool_manager
 
     def request(
         self,
@@ -114,11 +107,10 @@ class Api:
             "User-Agent": f"gpu-dra/{__version__}",
         }
         try:
-            # Asked for each time: the client reads a rotated token here.
-            headers |= {s["key"]: s["value"] for s in self._settings.auth_settings().values() if s["value"]}
-            response = self._http.urlopen(
+            headers |= self._connection.credentials()
+            response = self._connection.pool.urlopen(
                 method,
-                f"{self._settings.host}{path}?{urlencode(query)}",
+                f"{self._connection.url}{path}?{urlencode(query)}",
                 body=body,
                 headers=headers,
                 timeout=urllib3.Timeout(connect=min(timeout_s, _TIMEOUT_S), read=timeout_s),
@@ -128,7 +120,7 @@ class Api:
             )
             if response.status >= 300:
                 raise ApiError(response.status, _message(response.data))
-        except (urllib3.exceptions.HTTPError, config.ConfigException, OSError) as error:
+        except (urllib3.exceptions.HTTPError, OSError) as error:
             raise ApiError(0, f"no answer from the API server: {error}") from None
         return response
 
