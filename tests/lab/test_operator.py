@@ -74,7 +74,7 @@ def test_the_migration_guide_there_and_back(fresh_lab, tmp_path):
     lab.make_namespaces(operands.NAMESPACE, TEAM)
     operands.start_device_plugin(lab)
     lab.exec("helm", "uninstall", "gpu-dra", "-n", "gpu-dra")
-    lab.kubectl("delete", "physicalgpus,resourceslices", "--all", "--ignore-not-found")
+    lab.kubectl("delete", "resourceslices", "--all", "--ignore-not-found")
     lab.exec(
         "sh", "-ec", f"mkdir -p /run/nvidia/driver; mount --bind {cluster.sim_root()} /run/nvidia/driver"
     )
@@ -184,7 +184,7 @@ def change_the_card_under_a_monitor(lab, holding):
         "--reuse-values",
         "--set=operator.pauseMonitors=true",
     )
-    with lab.sim.hold("nvmlDeviceSetMigMode") as change:
+    with lab.sim.hold("nvmlDeviceCreateGpuInstanceWithPlacement") as change:
         lab.run("plugin", "start")
         change.wait_reached()
         assert (label(), holding.is_set()) == ("paused-for-gpu-dra", False)
