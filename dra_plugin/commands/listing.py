@@ -47,7 +47,7 @@ def _node(reading: Reading, driver_version: str | None) -> Json:
 
 
 def _card(node: NodeStatus, status: CardStatus) -> Json:
-    card = status.card
+    card, withdrawal = status.card, status.withdrawal
     limits = card.quota_limits if card else None
     instances = sorted(card.instances, key=lambda i: i.placement.start) if card else []
     return {
@@ -60,6 +60,8 @@ def _card(node: NodeStatus, status: CardStatus) -> Json:
         "kernelDriver": status.pci and status.pci.driver,
         "phase": status.phase,
         "message": status.message,
+        "withdrawal": withdrawal
+        and {"cause": withdrawal.cause, "message": withdrawal.message, "driverReleased": status.is_let_go},
         "partitioned": bool(card and card.partitioned),
         "partitionTechnology": card and (limits.technology if limits else card.partition_technology),
         "units": _units(card.whole) if card else 0,
@@ -153,6 +155,10 @@ def _card_lines(card: Json) -> Iterator[str]:
     yield from (f"  {line}" for line in _grant_lines(card))
     if card["message"]:
         yield f"  {card['message']}"
+    if withdrawal := card["withdrawal"]:
+        yield f"  withdrawn ({withdrawal['cause']}): {withdrawal['message']}"
+        if withdrawal["driverReleased"]:
+            yield "  the plugin has closed it, so what follows is as it was last read"
     if card["units"]:
         yield from (f"  {line}" for line in _drawing(card))
     places = {p["device"]: f"{p['profile']} at {p['start']}" for p in card["partitions"]}

@@ -63,7 +63,7 @@ def run(options: argparse.Namespace) -> Report:
 
     def slices() -> Check:
         items = list(kube.api().items(SLICES, {"fieldSelector": slice_selector(kube.name)}))
-        in_service = any(card.phase in (Phase.AVAILABLE, Phase.IN_USE) for card in cards)
+        in_service = any(c.phase in (Phase.AVAILABLE, Phase.IN_USE) and not c.withdrawal for c in cards)
         return cluster.slices(items, in_service and bool(policy.kinds))
 
     def grants() -> Check:
@@ -89,6 +89,7 @@ def run(options: argparse.Namespace) -> Report:
         "device-nodes": partial(driver.device_nodes, host, nvidia),
         **({"other-drivers": partial(other_drivers, host, others)} if others else {}),
         "cards": partial(plugin.cards, reading),
+        **({"withdrawals": partial(plugin.withdrawals, cards)} if any(c.withdrawal for c in cards) else {}),
         "cdi": partial(runtime.cdi, host, str(options.cdi_dir), runtime_version),
         "visible-devices": partial(visible_devices, host, cards, runtime_version),
         "plugin": partial(plugin.running, reading, state_dir),

@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from dra_plugin import __version__
 from dra_plugin.commands.doctor.check import Check, Result
 from dra_plugin.commands.reading import Reading
-from dra_plugin.commands.report import counted
+from dra_plugin.commands.report import counted, some
 from dra_plugin.model.status import CardStatus, Phase
 from partition.errors import HardwareError
 from partition.mps.client import SOCKET_NAME, Supervisor, SupervisorDown
@@ -41,7 +42,24 @@ def cards(reading: Reading) -> Check:
     if foreign := [f"{s.address}: {p.name} (pid {p.pid})" for s in statuses for p in s.foreign]:
         message = "processes that belong to no claim keep devices from being offered"
         return Check(Result.WARNING, message, "End them, unless they are meant to run there.", tuple(foreign))
-    return Check(Result.OK, f"{counted(len(statuses), 'card')} in service")
+    withdrawn = sum(status.withdrawal is not None for status in statuses)
+    if withdrawn == len(statuses):
+        return Check(Result.UNUSED, "every card is withdrawn")
+    message = f"{counted(len(statuses) - withdrawn, 'card')} in service"
+    return Check(Result.OK, f"{message}, {withdrawn} withdrawn" if withdrawn else message)
+
+
+def withdrawals(statuses: Sequence[CardStatus]) -> Check:
+    found = [(status, status.withdrawal) for status in statuses if status.withdrawal]
+    details = tuple(
+        f"{status.address} ({why.cause}, {'closed' if status.is_let_go else 'still open'}): {why.message}"
+        for status, why in found
+    )
+    if held := [s.address for s, why in found if why.is_foreign and _is_held(s)]:
+        message = f"claims hold {some(held)}, which a device plugin or MIG manager can take from under them"
+        return Check(Result.FAULT, message, "Stop that, or drain the node's pods with claims.", details)
+    message = f"{len(found)} of {len(statuses)} withdrawn on purpose, and given to no new claim"
+    return Check(Result.WARNING, message, "They are offered again as soon as the cause has gone.", details)
 
 
 def supervisor(reading: Reading, state_dir: Path, offers_mps: bool) -> Check:
@@ -65,6 +83,10 @@ def supervisor(reading: Reading, state_dir: Path, offers_mps: bool) -> Check:
         message = f"the supervisor ({release or 'too old to tell'}) is older than the plugin ({plugin})"
         return Check(Result.WARNING, message, _REPLACE)
     return Check(Result.OK, f"gpu-dra {release} answers, with {counted(len(daemons), 'daemon')}")
+
+
+def _is_held(status: CardStatus) -> bool:
+    return any(not (tenancy.holding.admin or tenancy.leaving) for tenancy in status.tenancies)
 
 
 def _remedy(status: CardStatus, platform: str) -> str:

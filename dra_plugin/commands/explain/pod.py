@@ -163,7 +163,10 @@ def _on_node(pod: Json, claims: Sequence[Json], cluster: Snapshot) -> Finding:
                 return not_granted(message, event["message"], claims, cluster)
             remedy = SEE_REASONS
             if f"{Reason.WITHDRAWN}: " in event.get("message", ""):
-                remedy = "The card was withdrawn after it was allocated. Make the pod and its claim again."
+                remedy = (
+                    "The card was withdrawn after it was allocated. The pod starts when the card is back; "
+                    "for another card, make the pod and its claim again."
+                )
             return Finding(Cause.PREPARE_FAILED, message, remedy, (event.get("message", ""),))
         has_run = False
     devices = tuple(f"{r['request']}: {r['device']}" for claim in claims for r in all_results_of(claim))
