@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 # The kubelet keeps it here whatever its root is.
 _CHECKPOINT = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 _HANDED_OVER = f"{DEPLOY}device-plugin"
+_UNDER_THE_LABEL = ("nvidia.com/gpu", "nvidia.com/mig-")  # other plugins serve the cards of virtual machines
 _RESOURCES = {
     # A capital starts the names of cards for virtual machines. The other names there are network cards'.
     "nvidia": re.compile(r"nvidia\.com/(p?gpu|mig-|[A-Z])"),
@@ -36,23 +37,29 @@ class DevicePlugins:
         self._path = host.local(_CHECKPOINT)
         self._pods = host.local(f"{kubelet_root}/pods")
         self._last: tuple[object, _Checkpoint] = (None, _Checkpoint())
+        self._complaint = ""
+        self._is_expected = False  # the Operator's device plugin has been here, and its label still wants it
 
     def withdrawals(self, labels: Mapping[str, str], allocatable: Set[str]) -> Iterator[Withdrawal]:
         """`allocatable` are the resources of which the Node has any."""
-        checkpoint = self._read()
+        checkpoint, label = self._read(), labels.get(_HANDED_OVER, "")
+        is_here = any(name.startswith(_UNDER_THE_LABEL) for name in (*allocatable, *checkpoint.registered))
+        is_expected = self._is_expected = label not in ("", "false") and (is_here or self._is_expected)
+        awaited = {n for n in checkpoint.registered if label != "false" or not n.startswith(_UNDER_THE_LABEL)}
+        remedy = f"; the label {_HANDED_OVER}=false says that it will not"
         for vendor, pattern in _RESOURCES.items():
-            registered = sorted(filter(pattern.match, checkpoint.registered))
             users = sorted(user for user in checkpoint.users if pattern.match(user[0]))
             if serving := sorted(filter(pattern.match, allocatable)):
                 message = f"a device plugin serves {serving[0]} on this node; stop it to hand the cards over"
             elif user := next((user for user in users if self._may_run(user[1])), None):
                 message = "the pod with the UID {1} still has {0} from a device plugin".format(*user)
             # The Node shows none for a while after a restart of the plugin, the kubelet or the machine.
-            elif registered and not (vendor == "nvidia" and labels.get(_HANDED_OVER) == "false"):
-                message = (
-                    f"the kubelet waits up to 5 minutes for the device plugin of {registered[0]} to return"
-                )
-                message += f"; the label {_HANDED_OVER}=false says that it will not" * (vendor == "nvidia")
+            elif name := min(filter(pattern.match, awaited), default=None):
+                message = f"the kubelet waits up to 5 minutes for the device plugin of {name} to return"
+                message += remedy * name.startswith(_UNDER_THE_LABEL)
+            # Building the driver can outlast the kubelet's wait, and the cards are back before the plugin is.
+            elif vendor == "nvidia" and is_expected:
+                message = f"the GPU Operator's device plugin is away, and may return{remedy}"
             else:
                 continue
             yield Withdrawal(Cause.DEVICE_PLUGIN, message, vendor)
@@ -62,23 +69,24 @@ class DevicePlugins:
         try:
             kinds = list((self._pods / uid / "volumes").iterdir())
             return not kinds or any(os.listdir(kind) for kind in kinds)
-        except OSError:
-            return False
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
 
     def _read(self) -> _Checkpoint:
+        known, checkpoint = self._last
         try:
             facts = self._path.stat()
-        except OSError:
-            return _Checkpoint()
-        stamp, (known, checkpoint) = (facts.st_ino, facts.st_mtime_ns, facts.st_size), self._last
-        if stamp != known:
-            try:
+            if (stamp := (facts.st_ino, facts.st_mtime_ns, facts.st_size)) != known:
                 data = json.loads(self._path.read_bytes())["Data"]
                 users = ((e["ResourceName"], e["PodUID"]) for e in data.get("PodDeviceEntries") or ())
                 checkpoint = _Checkpoint(frozenset(data.get("RegisteredDevices") or ()), frozenset(users))
-            except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+                self._last = (stamp, checkpoint)
+        except FileNotFoundError:
+            return _Checkpoint()
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            if repr(error) != self._complaint:
+                self._complaint = repr(error)
                 log.warning(
                     "The kubelet's %s cannot be read, so it counts as unchanged: %r", _CHECKPOINT, error
                 )
-            self._last = (stamp, checkpoint)
         return checkpoint

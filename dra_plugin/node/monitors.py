@@ -61,15 +61,13 @@ class Monitors:
     @contextlib.contextmanager
     def paused(self, slot: Slot, card: Card, deadline: Deadline) -> Iterator[bool]:
         """Within it the monitors that held the card have had time to go. False if none was asked to."""
-        has_time = self._may_pause and deadline.left > _KEPT_FOR_THE_CHANGE_S
-        pids = list(filter(self._program, self.holders(slot, card))) if has_time else []
-        if not pids:
-            yield False
-            return
+        # Counted even if none holds it: they may be away for another card, and must not return in mid-change.
         with self._lock:
             self._changes += 1
         try:
-            is_paused = self._pause(card)
+            has_time = self._may_pause and deadline.left > _KEPT_FOR_THE_CHANGE_S
+            pids = list(filter(self._program, self.holders(slot, card))) if has_time else []
+            is_paused = bool(pids) and self._pause(card)
             while (
                 is_paused and any(map(self._host.is_running, pids)) and deadline.left > _KEPT_FOR_THE_CHANGE_S
             ):

@@ -1,5 +1,6 @@
 """Standing back for a device plugin, a MIG manager or maintenance, and pausing monitors."""
 
+import errno
 import json
 import threading
 from dataclasses import replace
@@ -12,6 +13,7 @@ from dra_plugin.model.refusal import Refusal
 from dra_plugin.model.withdrawals import Cause, Withdrawal
 from dra_plugin.node.device_plugins import DevicePlugins
 from dra_plugin.node.monitors import PAUSED
+from dra_plugin.threads import Deadline
 from partition.host import Host
 from tests.support.claims import CARD, POOL, share
 from tests.support.waiting import eventually
@@ -81,6 +83,51 @@ def test_a_device_plugin_counts_until_it_and_its_pods_are_gone_for_good(tmp_path
     assert "waits up to 5 minutes" in found({})
     checkpoint.write_text(json.dumps({"Data": {"PodDeviceEntries": None, "RegisteredDevices": {}}}))
     assert found({}) == ""
+
+
+@pytest.fixture
+def kubelet(tmp_path):
+    """Returns the withdrawals' messages, with these resources in the kubelet's checkpoint."""
+    checkpoint = tmp_path / "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+    checkpoint.parent.mkdir(parents=True)
+    plugins = DevicePlugins(Host(tmp_path), Path("/kubelet"))
+
+    def found(label, *registered, users=()):
+        entries = [{"PodUID": uid, "ResourceName": "nvidia.com/gpu"} for uid in users]
+        data = {"PodDeviceEntries": entries, "RegisteredDevices": dict.fromkeys(registered, ())}
+        text = json.dumps({"Data": data})
+        if not checkpoint.exists() or checkpoint.read_text() != text:
+            checkpoint.write_text(text)
+        labels = {f"{DEPLOY}device-plugin": label} if label else {}
+        return " ".join(w.message for w in plugins.withdrawals(labels, set()))
+
+    return found
+
+
+@pytest.mark.parametrize("end", ["false", None])
+def test_the_operators_device_plugin_is_expected_for_longer_than_the_kubelet_waits(kubelet, end):
+    assert kubelet("true") == ""
+    assert "5 minutes" in kubelet("true", "nvidia.com/gpu")
+    assert "may return" in kubelet("paused-for-driver-upgrade")
+    assert "device-plugin=false" in kubelet("true")
+    assert (kubelet(end), kubelet("true")) == ("", "")
+
+
+def test_the_operators_label_says_nothing_of_the_device_plugin_of_virtual_machines(kubelet):
+    assert kubelet("false", "nvidia.com/gpu") == ""
+    assert kubelet("false", "nvidia.com/gpu", "nvidia.com/GA100").endswith("nvidia.com/GA100 to return")
+
+
+def test_a_failed_read_of_the_kubelets_files_hands_no_card_over(kubelet, monkeypatch):
+    def fail(_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", fail)
+        kubelet(None, "nvidia.com/gpu", users=["uid"])
+    assert "5 minutes" in kubelet(None, "nvidia.com/gpu", users=["uid"])
+    monkeypatch.setattr(Path, "iterdir", fail)
+    assert "UID uid" in kubelet("false", "nvidia.com/gpu", users=["uid"])
 
 
 def test_another_servers_cards_are_neither_offered_nor_changed_nor_kept_open(node, sim):
@@ -184,3 +231,13 @@ def test_monitors_return_when_they_did_not_stop_and_after_a_crash(monitored):
     node.claims.labels[f"{DEPLOY}dcgm-exporter"] = PAUSED
     node.restart()
     assert node.claims.labels == before
+
+
+def test_monitors_stay_away_until_a_change_that_began_during_their_pause_has_ended(node):
+    monitors, slot = node.node.parts.hardware.monitors, node.node.parts.inventory.slots()[0]
+    label = f"{DEPLOY}dcgm-exporter"
+    node.claims.labels[label] = PAUSED
+    with monitors.paused(slot, slot.card, Deadline(30)):
+        monitors.resume()  # as the other card's change does when it ends
+        assert node.claims.labels[label] == PAUSED
+    assert node.claims.labels[label] == "true"
