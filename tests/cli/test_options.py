@@ -33,6 +33,7 @@ def test_a_flag_beats_its_variable_which_beats_the_default(monkeypatch):
         (["--node-name="], "the node's name is required (also set by GPU_DRA_NODE_NAME)"),
         (["--node-name=a,spec.x=b"], "is not a Node's name"),
         (["--offers=vgpu"], '"vgpu" is not all, none or a list of card, mig, mps, ts'),
+        (["--ignore-vendors=amd,nvdia"], "'nvdia' is none of nvidia"),
         (["--allow-burst=maybe"], "is neither true nor false"),
         (["--driver-root=run/nvidia"], "is not an absolute path"),
         (["--poll-interval=nan"], "is not a number of seconds"),
