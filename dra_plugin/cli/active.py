@@ -94,7 +94,15 @@ class Active:
         # Every claim in the cluster: there is no selector for those of one node.
         loops.start(
             "claim watch",
-            lambda: follow_objects(self._api, CLAIMS, {}, admission.reset, admission.update, loops.stopping),
+            lambda: follow_objects(
+                self._api,
+                CLAIMS,
+                {},
+                admission.reset,
+                admission.update,
+                loops.stopping,
+                sieve=admission.may_concern,
+            ),
         )
         loops.start("verdicts", lambda: node.verdicts.run(loops.stopping))
         self._limit_server = serve_limits(self._limit_socket, node.parts.inventory)

@@ -3,6 +3,9 @@
 import json
 import random
 import re
+import socket
+import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
@@ -12,9 +15,11 @@ import urllib3
 
 from dra_plugin import __version__
 from dra_plugin.kube import protobuf
+from dra_plugin.kube.answers import Sieve, read_events, read_items, read_object
 from dra_plugin.kube.connection import connect
 from dra_plugin.model.claims import Json
 from dra_plugin.model.physical_gpu import API_VERSION
+from dra_plugin.threads import Deadline
 
 RESOURCES = "/apis/resource.k8s.io/v1"
 CLAIMS = f"{RESOURCES}/resourceclaims"
@@ -22,9 +27,23 @@ GPU_GRANTS = f"/apis/{API_VERSION}/gpugrants"
 PHYSICAL_GPUS = f"/apis/{API_VERSION}/physicalgpus"
 
 _TIMEOUT_S = 10.0
+_LEAST_S = 0.01  # a socket takes no timeout of 0
+_PAGE_S = 60.0  # the API server's own limit
 _PAGE_SIZE = 500
-_MAX_DEPTH = 64
-_STRING_OR_BRACKET = re.compile(rb'"(?:[^"\\]|\\.)*+"|[\[\]{}]')
+_CHUNK_BYTES = 1 << 16
+_WATCH_S = (300, 600)
+_SILENCE_S = 90.0  # a bookmark comes each minute
+_LONGEST_RETRY_AFTER_S = 60
+# A peer that has vanished is noticed in 30 s, also on a connection that waits in the pool.
+_SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    *(
+        (socket.IPPROTO_TCP, getattr(socket, name), value)
+        for name, value in {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}.items()
+        if hasattr(socket, name)  # the commands also run where there is no Linux
+    ),
+]
 _JSON = "application/json"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json"
 
@@ -32,9 +51,10 @@ _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,a
 class ApiError(Exception):
     """`status` is the HTTP status, or 0 if there was no answer."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, retry_after_s: float = 0) -> None:
         super().__init__(f"{status} {message}" if status else message)
         self.status = status
+        self.retry_after_s = retry_after_s
 
     @property
     def may_pass(self) -> bool:
@@ -42,7 +62,7 @@ class ApiError(Exception):
 
 
 class Api:
-    def __init__(self, kubeconfig: str | None) -> None:
+    def __init__(self, kubeconfig: str | None, silence_s: float = _SILENCE_S) -> None:
         """With no kubeconfig, the pod's service account is used."""
         try:
             self._connection = connect(kubeconfig)
@@ -53,6 +73,8 @@ class Api:
                 else "the pod's service account (no --kubeconfig)"
             )
             raise ApiError(0, f"cannot use {source}: {error}") from None
+        self._connection.pool.connection_pool_kw["socket_options"] = _SOCKET_OPTIONS
+        self._silence_s = silence_s
 
     def request(
         self,
@@ -66,30 +88,64 @@ class Api:
         data = None if body is None else json.dumps(body, sort_keys=True, separators=(",", ":")).encode()
         patch = "json-patch+json" if isinstance(body, list) else "apply-patch+yaml"
         sent_as = f"application/{patch}" if method == "PATCH" else None
-        response = self._send(method, path, data, query or {}, min(timeout_s, _TIMEOUT_S), _JSON, sent_as)
-        return parse_object(response.data)
+        deadline = Deadline(min(timeout_s, _TIMEOUT_S))
+        response = self._send(method, path, data, query or {}, deadline.left, _JSON, sent_as)
+        return parse_object(b"".join(_body(response, deadline)))
 
     def request_protobuf(self, method: str, path: str, body: bytes | None = None) -> bytes:
-        return bytes(self._send(method, path, body, {}, _TIMEOUT_S, protobuf.CONTENT_TYPE).data)
+        deadline = Deadline(_TIMEOUT_S)
+        response = self._send(method, path, body, {}, deadline.left, protobuf.CONTENT_TYPE)
+        return b"".join(_body(response, deadline))
 
-    def items(self, path: str, query: Mapping[str, object] | None = None) -> Iterator[Json]:
-        return (item for page in self.pages(path, query) for item in page.get("items") or [])
-
-    def pages(self, path: str, query: Mapping[str, object] | None = None) -> Iterator[Json]:
+    def items(
+        self,
+        path: str,
+        query: Mapping[str, object] | None = None,
+        deadline: Deadline | None = None,
+        metadata: Json | None = None,
+    ) -> Iterator[Json]:
+        """One at a time, however large a page is. The list's own `metadata` is filled in by their end."""
         paging: dict[str, object] = {"limit": _PAGE_SIZE}
+        metadata = {} if metadata is None else metadata
         while True:
-            page = self.request("GET", path, query={**(query or {}), **paging})
-            yield page
-            paging["continue"] = page["metadata"].get("continue")
+            metadata.clear()
+            yield from self._page(path, {**(query or {}), **paging}, deadline, metadata)
+            paging["continue"] = metadata.get("continue")
             if not paging["continue"]:
                 return
 
-    def watch(self, path: str, query: Mapping[str, object], metadata_only: bool) -> Iterator[Json]:
-        """The watch is open when this returns; a silent one ends in an error."""
-        seconds = random.randint(120, 180)
+    def version(self, path: str, query: Mapping[str, object]) -> str:
+        """The one that a list would have now."""
+        metadata: Json = {}
+        deque(self._page(path, {**query, "limit": 1}, None, metadata), maxlen=0)
+        return str(metadata.get("resourceVersion", ""))
+
+    def watch(
+        self, path: str, query: Mapping[str, object], metadata_only: bool, sieve: Sieve | None = None
+    ) -> Iterator[Json]:
+        """The watch is open when this returns. A silent one ends as one that has run its time does."""
+        seconds = random.randint(*_WATCH_S)
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": seconds}
         accept = _METADATA_ONLY if metadata_only else _JSON
-        return _events(self._send("GET", path, None, query, seconds + _TIMEOUT_S, accept))
+        return _events(self._send("GET", path, None, query, self._silence_s, accept), sieve)
+
+    def _page(
+        self, path: str, query: Mapping[str, object], deadline: Deadline | None, metadata: Json
+    ) -> Iterator[Json]:
+        while True:
+            try:
+                timeout_s = min(deadline.left, _PAGE_S) if deadline else _TIMEOUT_S
+                response = self._send("GET", path, None, query, timeout_s, _JSON)
+                break
+            except ApiError as error:
+                # To give up half way would have a busy API server send the earlier pages again.
+                if not ("continue" in query and deadline and 0 < error.retry_after_s < deadline.left):
+                    raise
+                time.sleep(error.retry_after_s)
+        try:
+            yield from read_items(_body(response, deadline), metadata)
+        except ValueError as error:
+            raise ApiError(0, str(error)) from None
 
     def _send(
         self,
@@ -100,12 +156,14 @@ class Api:
         timeout_s: float,
         accept: str,
         sent_as: str | None = None,
-    ) -> Any:
+    ) -> urllib3.BaseHTTPResponse:
+        """Returns with the body unread."""
         headers = {
             "Accept": accept,
             "Content-Type": sent_as or accept,
             "User-Agent": f"gpu-dra/{__version__}",
         }
+        timeout_s = max(timeout_s, _LEAST_S)
         try:
             headers |= self._connection.credentials()
             response = self._connection.pool.urlopen(
@@ -113,61 +171,71 @@ class Api:
                 f"{self._connection.url}{path}?{urlencode(query)}",
                 body=body,
                 headers=headers,
-                timeout=urllib3.Timeout(connect=min(timeout_s, _TIMEOUT_S), read=timeout_s),
+                timeout=urllib3.Timeout(connect=min(timeout_s, _TIMEOUT_S), total=timeout_s),
                 retries=False,
                 redirect=False,
-                preload_content="watch" not in query,
+                preload_content=False,
             )
-            if response.status >= 300:
-                raise ApiError(response.status, _message(response.data))
         except (urllib3.exceptions.HTTPError, OSError) as error:
             raise ApiError(0, f"no answer from the API server: {error}") from None
+        if response.status >= 300:
+            message = _message(b"".join(_body(response, Deadline(min(timeout_s, _TIMEOUT_S)))))
+            raise ApiError(response.status, message, _pause_s(response.headers.get("Retry-After")))
         return response
-
-
-def _events(response: Any) -> Iterator[Json]:
-    try:
-        for line in response:
-            event = parse_object(line)
-            if event["type"] == "ERROR":
-                raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
-            yield event
-    except (urllib3.exceptions.HTTPError, OSError) as error:
-        raise ApiError(0, f"the watch broke: {error}") from None
-    finally:
-        response.close()
 
 
 def parse_object(data: bytes) -> Json:
     try:
-        try:
-            parsed = json.loads(data)
-        except RecursionError:
-            parsed = json.loads(_cut_deep_values(data))
-    except ValueError:
-        parsed = None
-    if not isinstance(parsed, dict):
-        raise ApiError(0, f"the answer is no JSON object: {data[:200]!r}")
-    return parsed
+        return read_object(data)
+    except ValueError as error:
+        raise ApiError(0, str(error)) from None
 
 
-def _cut_deep_values(data: bytes) -> bytes:
-    """Any tenant can nest a claim's opaque parameters deeper than Python parses, and every node reads it."""
-    kept, depth, resume = [], 0, 0
-    for token in _STRING_OR_BRACKET.finditer(data):
-        if token[0] in b"[{":
-            depth += 1
-            if depth == _MAX_DEPTH:
-                kept += [data[resume : token.start()], b"null"]
-        elif token[0] in b"]}":
-            if depth == _MAX_DEPTH:
-                resume = token.end()
-            depth -= 1
-    return b"".join([*kept, data[resume:]])
+def _chunks(response: Any, deadline: Deadline | None = None) -> Iterator[bytes]:
+    try:
+        while True:
+            if deadline and response.connection and response.connection.sock:
+                response.connection.sock.settimeout(min(max(deadline.left, _LEAST_S), _PAGE_S))
+            if not (chunk := response.read1(_CHUNK_BYTES)):
+                return
+            yield chunk
+            if deadline and not deadline.left and not response.isclosed():
+                raise TimeoutError("it took too long")
+    finally:
+        response.close()
+        response.release_conn()
+
+
+def _body(response: urllib3.BaseHTTPResponse, deadline: Deadline | None) -> Iterator[bytes]:
+    try:
+        yield from _chunks(response, deadline)
+    except (urllib3.exceptions.HTTPError, OSError) as error:
+        raise ApiError(0, f"no complete answer from the API server: {error}") from None
+
+
+def _events(response: urllib3.BaseHTTPResponse, sieve: Sieve | None) -> Iterator[Json]:
+    try:
+        for event in read_events(_chunks(response), sieve):
+            if event["type"] == "ERROR":
+                status = event["object"]
+                pause_s = _pause_s((status.get("details") or {}).get("retryAfterSeconds"))
+                raise ApiError(status.get("code", 500), status.get("message", ""), pause_s)
+            yield event
+    except ValueError as error:  # a watch from the same version would meet the same event
+        raise ApiError(HTTPStatus.GONE, str(error)) from None
+    except (urllib3.exceptions.HTTPError, OSError) as error:
+        # A resource that never changes may get no bookmarks, so silence is no error.
+        if not isinstance(error, urllib3.exceptions.ReadTimeoutError):
+            raise ApiError(0, f"the watch broke: {error}") from None
+
+
+def _pause_s(retry_after: object) -> int:
+    text = str(retry_after)
+    return min(int(text), _LONGEST_RETRY_AFTER_S) if re.fullmatch("[0-9]{1,9}", text) else 0
 
 
 def _message(data: bytes) -> str:
     try:
-        return str(parse_object(data).get("message"))[:1000]
-    except ApiError:
+        return str(read_object(data).get("message"))[:1000]
+    except ValueError:
         return repr(data[:200])

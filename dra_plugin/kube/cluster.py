@@ -54,6 +54,7 @@ class KubeCluster:
         self._terms = Terms(policy, Layout.PLAIN)
         self._learnt = threading.Event()
         self._warned: set[tuple[str, str]] = set()
+        self._no_verdict_until = Deadline(0)
 
     @property
     def node_uid(self) -> str:
@@ -78,7 +79,7 @@ class KubeCluster:
 
     def claims_with(self, uids: Collection[str], deadline: Deadline) -> list[Json]:
         def read() -> list[Json]:
-            return [c for c in self._api.items(CLAIMS) if c["metadata"]["uid"] in uids]
+            return [c for c in self._api.items(CLAIMS, {}, deadline) if c["metadata"]["uid"] in uids]
 
         return _persist(read, "the claims could not be listed", deadline)
 
@@ -88,7 +89,7 @@ class KubeCluster:
         access = self.grants.access
         if access.is_blind and deadline.left:  # the watch may only be pausing, after an outage
             with contextlib.suppress(ApiError):
-                access = self.grants.read()
+                access = self.grants.read(deadline)
         terms, seen = self._terms, self.own_node.seen
         plugins = self._device_plugins(seen.labels, seen.allocatable)
         withdrawn = (*plugins, *withdrawals.of_node(seen.labels), *withdrawals.of_cards(access.labels))
@@ -116,7 +117,14 @@ class KubeCluster:
         return self.terms(Deadline(0))
 
     def set_verdict(self, allocation: Allocation, refusal: Refusal | None) -> bool:
-        return write_verdict(self._api, allocation, refusal)
+        if self._no_verdict_until.left:
+            raise Refusal(Reason.UNAVAILABLE, "the API server has asked for a pause")
+        try:
+            return write_verdict(self._api, allocation, refusal)
+        except ApiError as error:
+            if error.retry_after_s:
+                self._no_verdict_until = Deadline(error.retry_after_s)
+            raise Refusal(Reason.UNAVAILABLE, str(error)) from None
 
     def warn(self, ref: ClaimRef, reason: str, message: str, pods: Sequence[Json] = ()) -> None:
         subjects = [("resource.k8s.io/v1", "ResourceClaim", ref.name, ref.uid)]
@@ -143,12 +151,13 @@ class KubeCluster:
 
 
 def _persist(read: Callable[[], T], failure: str, deadline: Deadline) -> T:
-    backoff = Backoff(longest_s=2.0)
+    backoff, cause = Backoff(longest_s=2.0), None
     while True:
         try:
             return read()
         except ApiError as error:
-            pause = backoff.next()
+            # An attempt that only the deadline has cut short says less than the one before.
+            cause, pause = error if deadline.left else cause or error, backoff.next(error)
             if not error.may_pass or pause >= deadline.left:
-                raise Refusal(Reason.UNAVAILABLE, f"{failure}: {error}") from None
+                raise Refusal(Reason.UNAVAILABLE, f"{failure}: {cause}") from None
             time.sleep(pause)

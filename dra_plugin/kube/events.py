@@ -64,4 +64,4 @@ class Events:
                 if not (error.may_pass and attempts_left):
                     log.warning("The event %s was not recorded: %s", reason, error)
                     return
-                time.sleep(backoff.next())
+                time.sleep(backoff.next(error))

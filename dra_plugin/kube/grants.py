@@ -13,6 +13,7 @@ from dra_plugin.model.claims import Json
 from dra_plugin.model.grants import Access, Grant
 from dra_plugin.model.names import physical_gpu_name
 from dra_plugin.model.physical_gpu import of_node
+from dra_plugin.threads import Deadline
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +36,17 @@ class GrantWatch:
             self.access = self.read()
             self._has_read.set()
 
-    def read(self) -> Access:
+    def read(self, deadline: Deadline | None = None) -> Access:
         """Past the watch, which it leaves as it is."""
         access = self.access
         try:
-            access = replace(access, labels=_labels(self._api.items(PHYSICAL_GPUS, of_node(access.node))))
+            gpus = self._api.items(PHYSICAL_GPUS, of_node(access.node), deadline)
+            access = replace(access, labels=_labels(gpus))
         except ApiError as error:  # with no labels, no selector grants anything
             if error.may_pass:
                 raise
         try:
-            grants = self._relevant(self._api.items(GPU_GRANTS))
+            grants = self._relevant(self._api.items(GPU_GRANTS, {}, deadline))
         except ApiError as error:
             if error.may_pass:
                 raise
@@ -53,7 +55,7 @@ class GrantWatch:
 
     def follow(self, stopping: threading.Event) -> None:
         self._has_read.wait()
-        follow_objects(self._api, GPU_GRANTS, {}, self._reset, self._update, stopping, self._fail)
+        follow_objects(self._api, GPU_GRANTS, {}, self._reset, self._update, stopping, self._note_attempt)
 
     def note_cards(self, gpus: Iterable[Json]) -> None:
         labels = _labels(gpus)
@@ -61,7 +63,6 @@ class GrantWatch:
 
     def _reset(self, items: Iterable[Json]) -> None:
         grants = self._relevant(items)
-        self._failing_since = None
         self._change(lambda access: replace(access, grants=grants, is_readable=True))
 
     def _update(self, item: Json, deleted: bool) -> None:
@@ -69,13 +70,18 @@ class GrantWatch:
         grants = tuple(sorted([*kept, *self._relevant([] if deleted else [item])], key=lambda g: g.name))
         self._change(lambda access: replace(access, grants=grants))
 
-    def _fail(self, error: ApiError) -> None:
+    def _note_attempt(self, error: ApiError | None) -> bool:
+        """True once the grants are given up: only a new list makes them readable again."""
+        if error is None:
+            self._failing_since = None
+            return False
         since = self._failing_since = self._failing_since or time.monotonic()
         if (error.may_pass or error.status == HTTPStatus.GONE) and time.monotonic() < since + _PATIENCE_S:
-            return
+            return False
         if self.access.is_readable and self.access.required:
             log.error("No new claim gets a GPU until the GPUGrants can be read again: %s", error)
         self._change(lambda access: replace(access, is_readable=False))
+        return True
 
     def _change(self, change: Callable[[Access], Access]) -> None:
         with self._lock:

@@ -74,7 +74,7 @@ class PhysicalGpus:
                     complaint = str(error)
                     log.warning("The PhysicalGPU objects are not up to date yet: %s", error)
                 self._distrust()
-                loops.stopping.wait(backoff.next())
+                loops.stopping.wait(backoff.next(error if isinstance(error, ApiError) else None))
 
     def _watch(self, stopping: threading.Event) -> None:
         follow_metadata(self._api, PHYSICAL_GPUS, self._selector, self._on_event, self._distrust, stopping)

@@ -1,16 +1,23 @@
 """Follows objects for as long as the plugin runs."""
 
-import itertools
 import logging
 import random
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
 
 from dra_plugin import metrics
+from dra_plugin.kube.answers import Sieve
 from dra_plugin.kube.api import Api, ApiError
 from dra_plugin.model.claims import Json
+from dra_plugin.threads import Deadline
 
 log = logging.getLogger(__name__)
+
+_LIST_S = 300.0  # the API server forgets a paged list after as long
+_SOUND_AFTER_S = 5.0  # a watch that ends sooner is opened again after ever longer pauses
 
 
 class Backoff:
@@ -20,12 +27,19 @@ class Backoff:
         self._longest_s = longest_s
         self._pause_s = 0.0
 
-    def next(self) -> float:
+    def next(self, error: ApiError | None = None) -> float:
+        """Never shorter than the API server asked for with that error."""
         self._pause_s = min(max(self._pause_s * 2, 0.2), self._longest_s)
-        return self._pause_s * random.uniform(0.5, 1)
+        return self._pause_s * random.uniform(0.5, 1) + (error.retry_after_s if error else 0)
 
     def reset(self) -> None:
         self._pause_s = 0.0
+
+
+@dataclass
+class _Place:
+    version: str = ""  # the last one seen; none at first and after a gap
+    has_broken: bool = False
 
 
 def follow_metadata(
@@ -36,13 +50,18 @@ def follow_metadata(
     on_gap: Callable[[], None],
     stopping: threading.Event,
 ) -> None:
-    """Call `on_event` with each change's type and metadata, and `on_gap` when some may have been missed."""
+    """Call `on_event` with each change's type and metadata, and `on_gap` when some may have been missed.
 
-    def resume(version: str) -> tuple[str, Iterator[Json]]:
-        events = api.watch(path, {**selector, "resourceVersion": version}, metadata_only=True)
-        if not version:
+    Every break counts as a gap: the API server that answers next may have other feature gates.
+    """
+
+    def resume(place: _Place) -> Iterator[Json]:
+        if place.has_broken:
+            place.version = ""
+        events = api.watch(path, {**selector, "resourceVersion": place.version}, metadata_only=True)
+        if not place.version:
             on_gap()  # only now that the watch is open, so that nothing falls in between
-        return version, events
+        return events
 
     _follow(path, resume, lambda change, item: on_event(change, item["metadata"]), stopping)
 
@@ -54,53 +73,75 @@ def follow_objects(
     on_list: Callable[[Iterable[Json]], None],
     on_change: Callable[[Json, bool], None],
     stopping: threading.Event,
-    on_failure: Callable[[ApiError], None] = lambda _: None,
+    on_attempt: Callable[[ApiError | None], bool] = lambda _: False,
+    sieve: Sieve | None = None,
 ) -> None:
     """`on_list` gets all that there are, at first and after a gap. True means deleted.
 
-    `on_failure` is called when a list or a watch cannot be started, not when a watch only breaks.
+    A watch that breaks goes on from its last version: a list by every node is the most that we can ask of
+    an API server. `on_attempt` is told why a list or a watch could not be started, or None that it was;
+    it returns True if it wants a new list.
     """
 
-    def resume(version: str) -> tuple[str, Iterator[Json]]:
-        if not version:
-            pages = api.pages(path, selector)
-            first = next(pages)
-            version = first["metadata"]["resourceVersion"]
-            on_list(item for page in itertools.chain([first], pages) for item in page.get("items") or [])
-        return version, api.watch(path, {**selector, "resourceVersion": version}, metadata_only=False)
+    def resume(place: _Place) -> Iterator[Json]:
+        # After a restore of etcd, a watch from a version that is still to come would be silent.
+        if place.version and place.has_broken and _is_later(place.version, api.version(path, selector)):
+            place.version = ""
+        if not place.version:
+            metadata: Json = {}
+            items = api.items(path, selector, Deadline(_LIST_S), metadata)
+            on_list(items)
+            deque(items, maxlen=0)  # the list's version may come last
+            place.version = metadata.get("resourceVersion", "")
+        return api.watch(path, {**selector, "resourceVersion": place.version}, False, sieve)
 
-    def resume_or_tell(version: str) -> tuple[str, Iterator[Json]]:
+    def resume_and_tell(place: _Place) -> Iterator[Json]:
         try:
-            return resume(version)
+            events = resume(place)
         except ApiError as error:
-            on_failure(error)
+            if on_attempt(error):
+                place.version = ""
             raise
+        on_attempt(None)
+        return events
 
-    _follow(path, resume_or_tell, lambda change, item: on_change(item, change == "DELETED"), stopping)
+    _follow(path, resume_and_tell, lambda change, item: on_change(item, change == "DELETED"), stopping)
 
 
 def _follow(
     path: str,
-    resume: Callable[[str], tuple[str, Iterator[Json]]],
+    resume: Callable[[_Place], Iterator[Json]],
     on_event: Callable[[str, Json], None],
     stopping: threading.Event,
 ) -> None:
-    """`resume` is given the last version seen, or none after a gap."""
     resource = path.rpartition("/")[2]
-    backoff = Backoff()
-    version = complaint = ""
+    backoff, place, complaint = Backoff(), _Place(), ""
     while not stopping.is_set():
+        failure, trial, is_returning = None, None, place.has_broken and bool(place.version)
         try:
-            version, events = resume(version)
+            events = resume(place)
+            place.has_broken, trial = False, Deadline(_SOUND_AFTER_S)
             for event in events:
-                version = event["object"]["metadata"]["resourceVersion"]
                 if event["type"] != "BOOKMARK":
                     on_event(event["type"], event["object"])
-                backoff.reset()
-                complaint = ""
+                place.version = event["object"]["metadata"]["resourceVersion"]
         except ApiError as error:
+            failure = error
+            place.has_broken |= error.status != HTTPStatus.TOO_MANY_REQUESTS
+            if error.status == HTTPStatus.GONE:
+                place.version = ""
+                if is_returning:
+                    continue  # as is usual after an API server's restart; the pause has been made
+        if trial and not trial.left:
+            backoff.reset()
+            complaint = ""
+        if failure:
             metrics.WATCH_ERRORS.labels(resource).inc()
-            if str(error) != complaint:
-                log.warning("The watch of %s starts again: %s", resource, error)
-            version, complaint = "", str(error)
-        stopping.wait(backoff.next())
+            if str(failure) != complaint:
+                log.warning("The watch of %s starts again: %s", resource, failure)
+            complaint = str(failure)
+        stopping.wait(backoff.next(failure))
+
+
+def _is_later(version: str, other: str) -> bool:
+    return (len(version), version) > (len(other), other)

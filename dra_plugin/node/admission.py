@@ -66,6 +66,7 @@ class Admission:
     ) -> None:
         self.is_synced = False
         self._pool = pool
+        self._quoted_pool = f'"{pool}"'.encode()
         self._inventory = inventory
         self._ledger = ledger
         self._hardware = hardware
@@ -94,6 +95,10 @@ class Admission:
             with self._lock:
                 self._note(uid, allocation)
             self._changed()
+
+    def may_concern(self, uid: str, event: bytes) -> bool:
+        """False only if `update` would ignore the claim in this event, which then need not be parsed."""
+        return uid in self._watched or self._quoted_pool in event
 
     def is_allocated(self, holder: Holder) -> bool:
         """By the watch, which can lag: enough to skip a check, never to release."""
