@@ -1,6 +1,5 @@
 """Plain descriptions of cards, shared by every vendor. No I/O."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -170,9 +169,12 @@ class Card:
 
     def rivals(self, placement: Placement, others: Iterable[Placement]) -> list[Placement]:
         """Those of `others` that use something of which too little is left for `placement`."""
-        others = list(others)
-        used: Counter[str] = Counter()
-        for other in others:
-            used.update(other.uses)
-        short = {name for name, amount in placement.uses.items() if used[name] + amount > self.budget[name]}
+        others, budget = list(others), self.budget
+        if not others:
+            return []
+        short = {
+            name
+            for name, amount in placement.uses.items()
+            if amount + sum(other.uses.get(name, 0) for other in others) > budget[name]
+        }
         return [other for other in others if not short.isdisjoint(other.uses)]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyudev
 
 from partition.cards import PciDevice
-from partition.host import Host, link_name, read_text
+from partition.host import Host, link_name, names_in, read_text
 from partition.vendor import DeviceNode, Vendor
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Bus:
         return [(device, vendor) for device, vendor in (*listed, *unlisted) if vendor]
 
     def driver(self, address: str) -> str | None:
-        return link_name(self._devices / address / "driver")
+        return link_name(f"{self._devices}/{address}/driver")
 
     def watch(self, changed: Callable[[], None]) -> None:
         """Call `changed` when the kernel adds, removes, binds or unbinds a PCI function."""
@@ -80,12 +80,11 @@ class Bus:
 
 def drm_nodes(host: Host, address: str) -> list[DeviceNode]:
     """The card and render nodes of one function; none where its DRM module is not loaded."""
-    nodes = []
-    for folder in sorted((host.sys / "bus/pci/devices" / address).glob("drm/*")):
-        numbers = read_text(folder / "dev")
-        if numbers and folder.name.startswith(("card", "renderD")):
+    folder, nodes = f"{host.sys}/bus/pci/devices/{address}/drm", []
+    for name in names_in(folder):
+        if name.startswith(("card", "renderD")) and (numbers := read_text(f"{folder}/{name}/dev")):
             major, minor = numbers.split(":")
-            nodes.append(DeviceNode(f"/dev/dri/{folder.name}", int(major), int(minor)))
+            nodes.append(DeviceNode(f"/dev/dri/{name}", int(major), int(minor)))
     return nodes
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,15 +13,24 @@ _VM_MARKS = ("qemu", "kvm", "vmware", "xen", "virtual machine", "virtualbox", "o
 _RUN_IN_ROOT = "import os, sys; os.chroot(sys.argv[1]); os.chdir('/'); os.execv(sys.argv[2], sys.argv[2:])"
 
 
-def read_text(path: Path) -> str | None:
+def read_text(path: Path | str) -> str | None:
     """The stripped content of a kernel file, or None: such files vanish with their device."""
     try:
-        return path.read_text(errors="replace").strip()
+        with open(path, "rb", buffering=0) as file:
+            return file.readall().decode(errors="replace").strip()
     except OSError:
         return None
 
 
-def link_name(path: Path) -> str | None:
+def names_in(folder: Path | str) -> list[str]:
+    """Sorted; none if it is not there."""
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def link_name(path: Path | str) -> str | None:
     """The last part of a link's target, or None if there is no link."""
     try:
         return os.path.basename(os.readlink(path))
@@ -35,8 +45,12 @@ def in_root(root: Path, *command: str) -> list[str]:
     return [sys.executable, "-I", "-S", "-c", _RUN_IN_ROOT, str(root), *command]
 
 
-def resolve_within(root: Path, path: str) -> str:
-    """Follow the links in `path` as a process whose root is `root` would."""
+def resolve_within(root: Path, path: str, entering: Callable[[str], None] = lambda _: None) -> str:
+    """Follow the links in `path` as a process whose root is `root` would.
+
+    `entering` is told of each folder before a name is looked up in it.
+    """
+    top = str(root).rstrip("/")
     done: list[str] = []
     todo = path.split("/")[::-1]
     links = 0
@@ -45,7 +59,9 @@ def resolve_within(root: Path, path: str) -> str:
         if part == "..":
             del done[-1:]
         elif part not in ("", "."):
-            here = os.path.join(root, *done, part)
+            folder = "/".join((top, *done))
+            entering(folder or "/")
+            here = f"{folder}/{part}"
             if links < _MAX_LINKS and os.path.islink(here):
                 links += 1
                 target = os.readlink(here)
@@ -64,8 +80,8 @@ class Host:
     sys_root: str = "/sys"
     proc_root: str = "/proc"
 
-    def local(self, host_path: str) -> Path:
-        return self.root / resolve_within(self.root, host_path).lstrip("/")
+    def local(self, host_path: str, entering: Callable[[str], None] = lambda _: None) -> Path:
+        return self.root / resolve_within(self.root, host_path, entering).lstrip("/")
 
     @cached_property
     def sys(self) -> Path:
@@ -109,6 +125,6 @@ class Host:
 
     def character_majors(self) -> dict[str, int]:
         """Major numbers by driver name. Most are dealt anew each time that a module loads."""
-        table = (read_text(self.proc / "devices") or "").split("Block devices:")[0]
+        table = (read_text(f"{self.proc}/devices") or "").split("Block devices:")[0]
         rows = (line.split() for line in table.splitlines())
         return {row[1]: int(row[0]) for row in rows if len(row) == 2 and row[0].isdigit()}

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import sys
 import threading
 
 from dra_plugin import __version__, logs, metrics
@@ -21,12 +22,15 @@ log = logging.getLogger(__name__)
 
 _DRAIN_S = 45.0  # as long as the kubelet waits for a call
 _RECHECK_S = 5.0
+# A prepare gives way at each of its hundred system calls, by default for 5 ms to any thread that computes.
+_SWITCH_S = 0.0005
 _LONGEST_STANDBY_S = 90.0  # more than a predecessor's pod may take to terminate
 
 
 def serve(options: argparse.Namespace) -> int:
     logs.configure(options.log_level, options.log_format)
     os.umask(0o022)
+    sys.setswitchinterval(_SWITCH_S)
     told_to_stop = stop_on_signals()
     log.info("gpu-dra %s is starting on node %s", __version__, options.node_name)
     try:

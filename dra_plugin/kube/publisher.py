@@ -14,7 +14,7 @@ from dra_plugin.kube.slices import SLICES, SliceWriter, slice_selector
 from dra_plugin.kube.watch import Backoff, follow_metadata, follow_objects
 from dra_plugin.model.claims import Json
 from dra_plugin.model.offers import CardOffers
-from dra_plugin.model.slices import no_gpu_contents, slice_contents
+from dra_plugin.model.slices import changed_contents, no_gpu_contents, slice_contents
 from dra_plugin.model.terms import OFFERS_LABEL, PIN_LABEL, Terms
 from dra_plugin.threads import Deadline, Loops
 
@@ -105,12 +105,15 @@ class Publisher:
         cards = offers(terms)
         if cards is None or cards == self._published:
             return cards is not None
-        contents = slice_contents(cards, terms.layout) | no_gpu_contents(terms)
-        # An update keeps the fields of a gate that has been turned off; a new slice would lose them.
-        if not self._writer.has_all(contents) and self._cluster.learn() != terms:
-            self._distrust()
-            return False
-        writes = self._writer.sync(self._cluster.node_uid, contents)
+        if self._published and (contents := changed_contents(self._published, cards, terms.layout)):
+            writes = self._writer.update(self._cluster.node_uid, contents)
+        else:
+            contents = slice_contents(cards, terms.layout) | no_gpu_contents(terms)
+            # An update keeps the fields of a gate that has been turned off; a new slice would lose them.
+            if not self._writer.has_all(contents) and self._cluster.learn() != terms:
+                self._distrust()
+                return False
+            writes = self._writer.sync(self._cluster.node_uid, contents)
         self._published = cards
 
         states = Counter(

@@ -69,7 +69,7 @@ def offers_of(
         ):
             return True
         # An engine can run out through shares and exclusive holdings together.
-        return not uncounted.isdisjoint(card.rivals(placement, held))
+        return bool(uncounted) and not uncounted.isdisjoint(card.rivals(placement, held))
 
     offers = []
     for placement, strategy in _in_order(card, held):

@@ -23,10 +23,27 @@ def slice_contents(cards: Sequence[CardOffers], layout: Layout) -> dict[str, Jso
         devices = [device(card, offer) for card, offer in order_without_pads(cards)]
         tainted = any("taints" in entry for entry in devices)
         return _spread("devices", "devices", devices, _MAX_COUNTED_DEVICES if tainted else _MAX_DEVICES)
+    counter_sets = [counter_set(offered.card) for offered in cards if layout is Layout.SPLIT]
+    contents = _spread("counters", "sharedCounters", counter_sets, _MAX_COUNTER_SETS)
+    return contents | _of_cards(cards, layout)
+
+
+def changed_contents(
+    before: Sequence[CardOffers], after: Sequence[CardOffers], layout: Layout
+) -> dict[str, Json] | None:
+    """Those of the cards whose offers have changed. None if more than their own slices could differ."""
+    if layout is Layout.PLAIN or len(before) != len(after):
+        return None
+    changed = [(old, new) for old, new in zip(before, after, strict=True) if old != new]
+    if any(old.card != new.card or len(old.offers) != len(new.offers) for old, new in changed):
+        return None
+    return _of_cards([new for _, new in changed], layout)
+
+
+def _of_cards(cards: Sequence[CardOffers], layout: Layout) -> dict[str, Json]:
     if layout is Layout.COMBINED:
         return {card_name(offered.card.address): combined_slice(offered) for offered in cards}
-    counter_sets = [counter_set(offered.card) for offered in cards]
-    contents = _spread("counters", "sharedCounters", counter_sets, _MAX_COUNTER_SETS)
+    contents: dict[str, Json] = {}
     for offered in cards:
         devices = [counted_device(offered.card, offer) for offer in offered.offers]
         contents |= _spread(card_name(offered.card.address), "devices", devices, _MAX_COUNTED_DEVICES)

@@ -56,6 +56,8 @@ log = logging.getLogger(__name__)
 _POLLS_PER_HOUSEKEEPING = 3
 _RECOVERY_ATTEMPT_S = 60.0
 
+_Offered = dict[str, tuple[tuple[object, ...], CardOffers]]  # by address, with what they were made from
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -93,6 +95,7 @@ class Node:
         self._now = now
         self._recovered = threading.Event()
         self._in_offers: list[Watched] = []
+        self._offered: _Offered = {}
         self.kept_house = threading.Event()  # the CDI specs have been rewritten since the start
         ledger = Ledger(settings.state_dir / "claims", changed)
         cards = CardRecords(settings.state_dir / "cards", host.boot_id(), offers_changed)
@@ -137,7 +140,7 @@ class Node:
         self._withdrawals.tell(set(filter(None, map(parts.inventory.withdrawal, slots))))
         board, self._in_offers = parts.admission.judge(terms)
         closed = parts.admission.closed_offers(board)
-        offered = []
+        offered: _Offered = {}
         for slot in slots:
             if card := board.cards.get(slot.pci.address):
                 # The scheduler no longer counts an orphan, so its processes are as foreign ones.
@@ -147,8 +150,13 @@ class Node:
                     if seat.holding.offered_strategy or not parts.ledger.is_orphan(seat.holder.uid)
                 ]
                 in_service = not (slot.problem or slot.is_let_go or parts.hardware.is_stranded(card))
-                offered.append(offers_of(card, in_service, seats, terms, closed, slot.faults))
-        return offered
+                inputs = (card, in_service, seats, terms, closed, slot.faults)
+                last = self._offered.get(card.address)
+                # By identity too: equal readings can differ in their quotas' processes.
+                is_same = last and last[0][0] is card and last[0] == inputs
+                offered[card.address] = last if last and is_same else (inputs, offers_of(*inputs))
+        self._offered = offered
+        return [offers for _, offers in offered.values()]
 
     def offers_published(self) -> None:
         """The API server has stored what `offers` last returned."""

@@ -9,10 +9,11 @@ from typing import cast
 from partition.cards import Card, PciDevice, Placement
 from partition.discovery import drm_nodes
 from partition.errors import HardwareError, Hung, NoDriver, Unfit
+from partition.evidence import Evidence, Finding
 from partition.health import Health
 from partition.host import Host, read_text
 from partition.nvidia import device_nodes, smi, time_slicing
-from partition.nvidia.driver_files import DriverFiles, link_hook
+from partition.nvidia.driver_files import DriverFiles, link_hook, module_version
 from partition.nvidia.kernel_log import KernelLog
 from partition.nvidia.sessions import Sessions
 from partition.nvidia.target import Target
@@ -44,6 +45,8 @@ class Nvidia(PlainVendor):
         self._has_limit_hook = has_limit_hook
         self._sessions = Sessions(host, call_deadline_s)
         self._kernel_log = KernelLog(host)
+        self._edits = Finding(lambda evidence: DriverFiles(host, evidence).edits(hook))
+        self._installed = Finding(self._find_installed)
 
     def recognises(self, device: PciDevice) -> bool:
         return device.vendor_id == _VENDOR_ID
@@ -91,7 +94,7 @@ class Nvidia(PlainVendor):
 
     def driver_edits(self) -> Edits:
         files = DriverFiles(self._host)
-        edits = files.edits(self._hook)
+        edits = self._edits.get(files.version)
         return Edits(
             env=(NO_OTHER_CARDS,),
             nodes=tuple(device_nodes.control_nodes(self._host, files)),
@@ -164,14 +167,17 @@ class Nvidia(PlainVendor):
             bound = f"is bound to {device.driver}, not to nvidia" if device.driver else "has no driver bound"
             raise NoDriver(f"card {device.address} {bound}")
         try:
-            files = DriverFiles(self._host)
-            library = str(files.nvml())
+            library, has_mps, limits_memory = self._installed.get(module_version(self._host))
         except NoDriver:
             self._sessions.close()
             raise
-        has_mps = files.program("nvidia-cuda-mps-control") is not None
-        target = Target(library, device, self._host.bare_metal, has_mps, self._limits_memory(files))
+        target = Target(library, device, self._host.bare_metal, has_mps, limits_memory)
         return self._sessions.call(function, target, *args, aside=aside)
+
+    def _find_installed(self, evidence: Evidence) -> tuple[str, bool, bool]:
+        files = DriverFiles(self._host, evidence)
+        has_mps = files.program("nvidia-cuda-mps-control") is not None
+        return str(files.nvml()), has_mps, self._limits_memory(files)
 
     def _limits_memory(self, files: DriverFiles) -> bool:
         branch = files.version.partition(".")[0]

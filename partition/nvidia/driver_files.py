@@ -13,7 +13,8 @@ from pathlib import Path
 
 from partition.elf import soname
 from partition.errors import NoDriver
-from partition.host import Host, read_text, resolve_within
+from partition.evidence import Evidence
+from partition.host import Host, names_in, read_text, resolve_within
 from partition.vendor import Edits, Mount
 
 _TRIPLET = f"{platform.machine()}-linux-gnu"
@@ -56,15 +57,19 @@ class _Library:
     names: tuple[str, ...]  # the other names by which programs open it
 
 
+def module_version(host: Host) -> str:
+    if version := read_text(f"{host.sys}/module/nvidia/version"):
+        return version
+    raise NoDriver("the nvidia kernel module is not loaded")
+
+
 class DriverFiles:
     """One look at the driver root. Make a new one for each use: the root changes under a running plugin."""
 
-    def __init__(self, host: Host) -> None:
-        version = read_text(host.sys / "module/nvidia/version")
-        if not version:
-            raise NoDriver("the nvidia kernel module is not loaded")
-        self.version = version
-        self.root = host.local(host.driver_root)
+    def __init__(self, host: Host, evidence: Evidence | None = None) -> None:
+        self._note = evidence.note if evidence else lambda _: None
+        self.version = module_version(host)
+        self.root = host.local(host.driver_root, self._note)
         self._host_root = host.driver_root
 
     def nvml(self) -> Path:
@@ -115,11 +120,12 @@ class DriverFiles:
     def _libraries(self) -> Iterator[_Library]:
         folders = (f"{folder}{below}" for folder in _LIBRARY_FOLDERS for below in ("", "/vdpau"))
         seen: set[str] = set()
-        for folder in dict.fromkeys(resolve_within(self.root, folder) for folder in folders):
+        for folder in dict.fromkeys(map(self._resolve, folders)):
             for name in self._list(folder):
                 if not (name.endswith(f".so.{self.version}") or name.startswith("libnvidia-nvvm70.so.")):
                     continue
-                path = resolve_within(self.root, f"{folder}/{name}")
+                path = self._resolve(f"{folder}/{name}")
+                self._note(str(self._local(path)))  # an installer may still be writing it
                 file_name = os.path.basename(path)
                 if file_name not in seen and (wanted_as := soname(self._local(path))):
                     seen.add(file_name)
@@ -134,7 +140,7 @@ class DriverFiles:
             if found := self._first([path]):
                 yield self._mount(found, path)
         firmware = f"/lib/firmware/nvidia/{self.version}"
-        for name in fnmatch.filter(self._list(resolve_within(self.root, firmware)), "gsp*.bin"):
+        for name in fnmatch.filter(self._list(self._resolve(firmware)), "gsp*.bin"):
             if found := self._first([f"{firmware}/{name}"]):
                 yield self._mount(found, f"{firmware}/{name}")
         for name in _SOCKETS:
@@ -143,14 +149,14 @@ class DriverFiles:
                 yield self._mount(found, f"/var/run/{name}", writable=True)
 
     def _first(self, paths: Iterable[str]) -> str | None:
-        resolved = (resolve_within(self.root, path) for path in paths)
-        return next((path for path in resolved if os.path.exists(self._local(path))), None)
+        return next((path for path in map(self._resolve, paths) if os.path.exists(self._local(path))), None)
+
+    def _resolve(self, path: str) -> str:
+        return resolve_within(self.root, path, self._note)
 
     def _list(self, folder: str) -> list[str]:
-        try:
-            return sorted(os.listdir(self._local(folder)))
-        except OSError:
-            return []
+        self._note(str(self._local(folder)))
+        return names_in(self._local(folder))
 
     def _local(self, path: str) -> Path:
         return self.root / path.lstrip("/")

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from partition.errors import Busy, HardwareError, Hung, Unreachable
 from partition.gate import Gate
@@ -97,8 +96,8 @@ class Sessions:
         """One that knows the driver that is loaded now, and every card that it has."""
         address = target.pci.address
         # These are made anew at each load and each bind, even of the same version and card.
-        loaded = (target.library, _inode(Path(target.library)), _inode(self._host.sys / "module/nvidia"))
-        bound = _entries(self._host.sys / "bus/pci/drivers/nvidia")
+        loaded = (target.library, _inode(target.library), _inode(f"{self._host.sys}/module/nvidia"))
+        bound = _entries(f"{self._host.sys}/bus/pci/drivers/nvidia")
         with self._lock:
             is_stale = loaded != self._loaded or not bound <= self._bound or address in self._aside
             self._aside.discard(address)
@@ -137,14 +136,14 @@ class Sessions:
         self.on_ended()
 
 
-def _inode(path: Path) -> int | None:
+def _inode(path: str) -> int | None:
     try:
-        return path.stat().st_ino
+        return os.stat(path).st_ino
     except OSError:
         return None
 
 
-def _entries(folder: Path) -> set[tuple[str, int]]:
+def _entries(folder: str) -> set[tuple[str, int]]:
     try:
         with os.scandir(folder) as entries:
             return {(entry.name, entry.inode()) for entry in entries if ":" in entry.name}
