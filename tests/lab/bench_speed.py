@@ -1,0 +1,112 @@
+"""The figures of docs/performance.md, on eight simulated H100s. `make bench` runs it."""
+
+import json
+import re
+import statistics
+import sys
+import time
+
+import pytest
+
+from tests.support.lab import CHECKOUT
+from tests.support.processes import cpu_seconds, memory_mib, peak_mib, product_processes, seconds_since_boot
+
+pytestmark = [pytest.mark.lab, pytest.mark.timeout(1200)]
+
+CARVE = "nvmlDeviceCreateGpuInstanceWithPlacement"
+IDLE_S, CHURN_S = 60, 60
+# All that the plugin may write, but for its Node's labels: the kubelet writes there too.
+_WRITES = re.compile(
+    r'^apiserver_request_total\{.*resource="(?:resourceslices|resourceclaims|physicalgpus|events)"'
+    r'.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*\} (\S+)$',
+    re.M,
+)
+
+
+@pytest.fixture(scope="module")
+def lab(labs):
+    lab = labs.fresh("H100-80GB:8")
+    yield lab
+    assert lab.sim.report()["harm"] == []
+
+
+def load(lab, *scenario):
+    command = ("env", "-C", str(CHECKOUT), sys.executable, "-m", "tests.support.load", *map(str, scenario))
+    return json.loads(lab.exec(*command))
+
+
+def report(title, figures):
+    print(f"\n{title}: {json.dumps(figures)}")
+
+
+def cpu_percent(processes, action):
+    before, start = {role: cpu_seconds(folder) for role, folder in processes.items()}, time.monotonic()
+    action()
+    spent = time.monotonic() - start
+    return {
+        role: round((cpu_seconds(processes[role]) - was) / spent * 100, 2) for role, was in before.items()
+    }
+
+
+def test_whole_cards(lab):
+    report("whole cards", load(lab, "whole_cards", 20))
+    processes = product_processes(lab)
+    report("RSS, MiB", {role: memory_mib(folder, "Rss") for role, folder in processes.items()})
+    report("PSS, MiB", {role: memory_mib(folder, "Pss") for role, folder in processes.items()})
+    assert (len(processes), lab.leftovers()) == (3, [])
+
+
+def test_each_kind(lab):
+    report("a whole card", load(lab, "one_by_one", "", 24))
+    report("a first partition", load(lab, "one_by_one", "-mig-1g10gb-6", 24))
+    report("a first MPS share", load(lab, "one_by_one", "-mps", 24))
+    assert lab.leftovers() == []
+
+
+def test_partitions_on_many_cards(lab):
+    lab.sim.delay(CARVE, 1)
+    one, eight = (load(lab, "seven_partitions_each", cards) for cards in (1, 8))
+    lab.sim.delay(CARVE, 0)
+    report("at a simulated 1 s a carve", [one, eight])
+    assert (one["partitions"], eight["partitions"], lab.leftovers()) == (7, 56, [])
+
+
+def test_idle(lab):
+    def writes():
+        return sum(map(float, _WRITES.findall(lab.kubectl("get", "--raw", "/metrics"))))
+
+    lab.until(lambda: all(not card["status"].get("holdings") for card in lab.get("physicalgpus")))
+    time.sleep(5)
+    before = writes()
+    report("idle CPU, % of a core", cpu_percent(product_processes(lab), lambda: time.sleep(IDLE_S)))
+    assert writes() == before > 0
+
+
+def test_start(lab):
+    def seconds():
+        lab.run("plugin", "kill")
+        lab.run("plugin", "start")
+        made = lab.exec("sh", "-c", "stat -c %.3Y /var/lib/kubelet/plugins_registry/*.sock")
+        booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+        return float(made) - booted - seconds_since_boot(product_processes(lab)["plugin"])
+
+    times = [round(seconds(), 2) for _ in range(5)]
+    report("from start to registration socket, s", {"median": statistics.median(times), "all": times})
+    assert min(times) > 0
+
+
+def test_other_nodes_claims(lab):
+    processes = product_processes(lab)
+    load(lab, "whole_cards", 2)  # so that what a first prepare loads is not counted as growth
+    before = memory_mib(processes["plugin"], "Rss")
+    assert load(lab, "other_nodes_claims", 10_000) == {"claims": 10_000}
+    start = cpu_seconds(processes["plugin"])
+    churn = load(lab, "churn", 100, CHURN_S)
+    percent = round((cpu_seconds(processes["plugin"]) - start) / churn["seconds"] * 100, 2)
+    after = memory_mib(processes["plugin"], "Rss")
+    report("10,000 claims of other nodes", churn | {"cpu_percent": percent, "rss_mib": [before, after]})
+
+    lab.run("plugin", "kill")
+    lab.run("plugin", "start")
+    plugin = product_processes(lab)["plugin"]
+    report("a start that lists them", {"cpu_s": cpu_seconds(plugin), "peak_rss_mib": peak_mib(plugin)})
