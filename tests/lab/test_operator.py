@@ -80,7 +80,7 @@ def test_the_migration_guide_there_and_back(fresh_lab, tmp_path):
     )
     lab.apply(unedited_deployment())
     assert run_in_trainer(lab, "sh", "-c", "echo $NVIDIA_VISIBLE_DEVICES").strip() in uuids
-    first = trainer(lab)["metadata"]["name"]
+    first = trainer(lab)["metadata"]
 
     follow(install)
     lab.until(stands_back)
@@ -90,9 +90,9 @@ def test_the_migration_guide_there_and_back(fresh_lab, tmp_path):
 
     follow(stop_device_plugin)
     lab.until(lambda: lab.get("node", NODE)["status"]["allocatable"]["nvidia.com/gpu"] == "0")
-    lab.until(lambda: first in conditions(lab, "Offered")[0]["message"])
+    lab.until(lambda: first["uid"] in conditions(lab, "Offered")[0]["message"])
     assert stands_back()
-    assert first in lab.running()
+    assert first["name"] in lab.running()
 
     follow(hand_over)
     lab.until(lambda: any(lab.offers().values()))
