@@ -12,10 +12,12 @@ from partition.vendor import Vendor
 
 def all_vendors(host: Host, cdi_hook: str | None = None, has_limit_hook: bool = False) -> list[Vendor]:
     """The first that recognises a card handles it. None starts anything until it is asked for cards."""
-    return [
+    *others, rest = makers.OTHERS
+    named: list[Vendor] = [
         Nvidia(host, cdi_hook, has_limit_hook=has_limit_hook),
         NvidiaOnWsl(host, cdi_hook),
         Amd(host),
         Metax(host),
-        *(Drm(host, maker) for maker in makers.OTHERS),
+        *(Drm(host, maker) for maker in others),
     ]
+    return [*named, Drm(host, rest, named)]

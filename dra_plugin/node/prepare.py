@@ -69,6 +69,7 @@ def prepare(
                 return record
         with phase("wait"):
             _wait_out(parts, record, conflict, revision, deadline)
+        policy = parts.cluster.terms(deadline).policy  # the card may have been withdrawn meanwhile
 
 
 def _read(parts: Parts, record: ClaimRecord) -> list[_Stake]:

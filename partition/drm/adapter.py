@@ -6,6 +6,7 @@ a card that sleeps is not woken, and one that hangs blocks nothing.
 
 import os
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 
 from partition import pci_names
@@ -16,17 +17,19 @@ from partition.errors import NoDriver
 from partition.health import Health
 from partition.host import Host, read_text
 from partition.plain_vendor import PlainVendor
-from partition.vendor import DeviceNode, Edits
+from partition.vendor import DeviceNode, Edits, Vendor
 from partition.vfio.functions import is_vfio
 
 _DISPLAY_CLASS = 0x03
 
 
 class Drm(PlainVendor):
-    def __init__(self, host: Host, maker: makers.Maker) -> None:
+    def __init__(self, host: Host, maker: makers.Maker, named: Sequence[Vendor] = ()) -> None:
+        """It leaves the cards of the `named` adapters alone, even where those are not in use."""
         super().__init__(host)
         self.name, self.title = maker.name, maker.title
         self._maker = maker
+        self._named = named
         self._seen: dict[str, tuple[int, int]] = {}
         self._described: dict[str, tuple[object, Card]] = {}
 
@@ -37,7 +40,7 @@ class Drm(PlainVendor):
         ids = (device.vendor_id, device.device_id)
         if self._seen.get(device.address) != ids and self._is_card(device):
             self._seen[device.address] = ids
-        return self._seen.get(device.address) == ids
+        return self._seen.get(device.address) == ids and not any(v.recognises(device) for v in self._named)
 
     def examine(self, device: PciDevice, aside: bool = False) -> tuple[Card | None, Health]:
         if device.driver is None:

@@ -197,13 +197,13 @@ HOLDERS = {
 
 
 @pytest.mark.parametrize("name", HOLDERS)
-def test_a_holder_is_named_in_the_log_alone_and_unbind_is_never_written(sim, node, caplog, name):
+def test_only_a_monitor_is_named_outside_the_log_and_unbind_is_never_written(sim, node, caplog, name):
     sim.set_persistence(PCI, True)
     HOLDERS[name](sim)
     before = state(sim)
     with pytest.raises(Refusal, match="DeviceBusy") as refused:
         node.prepare(node.allocate("vm", CARD, configs=VFIO), seconds=0.2)
-    assert (name in caplog.text, name in str(refused.value)) == (True, False)
+    assert (name in caplog.text, name in str(refused.value)) == (True, name == "dcgm-exporter")
     assert (state(sim), sim.writes(), sim.changes()) == (before, [], [])
 
 

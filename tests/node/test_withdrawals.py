@@ -3,6 +3,7 @@
 import errno
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -241,3 +242,16 @@ def test_monitors_stay_away_until_a_change_that_began_during_their_pause_has_end
         monitors.resume()  # as the other card's change does when it ends
         assert node.claims.labels[label] == PAUSED
     assert node.claims.labels[label] == "true"
+
+
+def test_a_claim_that_waited_for_its_predecessor_is_refused_if_the_card_was_withdrawn_meanwhile(node):
+    old = node.hold("old", CARD)
+    del node.claims.by_name["old"]
+    node.claims.reads.clear()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(node.hold, "new", CARD)
+        eventually(lambda: "old" in node.claims.reads)
+        withdraw(node, Cause.DEVICE_PLUGIN)
+        node.unprepare(old)
+        assert "Withdrawn" in str(waiting.exception())
+    assert node.records() == []
