@@ -1,6 +1,7 @@
 """What is remembered about each card. The baseline is kept here, not per claim: a second claim would
 take the first one's changes for the original state."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,9 +22,13 @@ class CardRecords:
         self._boot_id = boot_id
         records, unreadable = self._store.load()
         self._records = {record.address: record for record in records}
+        self._unreadable = set(unreadable)
+        self._unsaved: set[str] = set()
         for key in unreadable:  # only the baseline is lost: the card stays in the mode that it is in
-            self._store.keep_copy(key)
-            self._store.delete(key)
+            try:
+                self._set_aside(key)
+            except OSError as error:
+                log.warning("The unreadable record of card %s stays where it is for now: %s", key, error)
 
     def get(self, card: Card) -> CardRecord:
         record = self._records.get(card.address)
@@ -39,8 +44,11 @@ class CardRecords:
         return record if record and record.boot_id == self._boot_id else None
 
     def remember(self, record: CardRecord) -> None:
-        """In memory alone."""
+        """In memory alone, unless the disk is behind. Every poll comes here, so it catches up when it can."""
         self._records[record.address] = record
+        if record.key in self._unsaved:
+            with contextlib.suppress(OSError):
+                self._save(record)
 
     def doubt_time_slice(self, card: Card) -> None:
         """A reset or a driver reload loses it unnoticed, so it is set again."""
@@ -48,7 +56,7 @@ class CardRecords:
             self._records[card.address] = replace(record, time_slice=None)
 
     def put(self, record: CardRecord) -> None:
-        self._store.save(record)
+        self._save(record)
         self._records[record.address] = record
         self._changed()
 
@@ -57,6 +65,18 @@ class CardRecords:
         self._records[record.address] = record
         self._changed()
         try:
-            self._store.save(record)
+            self._save(record)
         except OSError as error:
+            self._unsaved.add(record.key)
             log.warning("The record of card %s is out of date on disk: %s", record.address, error)
+
+    def _save(self, record: CardRecord) -> None:
+        if record.key in self._unreadable:
+            self._set_aside(record.key)
+        self._store.save(record)
+        self._unsaved.discard(record.key)
+
+    def _set_aside(self, key: str) -> None:
+        self._store.keep_copy(key)
+        self._unreadable.discard(key)
+        self._store.delete(key)
