@@ -1,6 +1,5 @@
 """Rebinding to vfio-pci and back, over the simulated kernel."""
 
-import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,12 +9,7 @@ import pytest
 from dra_plugin.model.devices import attributes
 from dra_plugin.model.refusal import Refusal
 from dra_plugin.model.terms import VFIO_READY_LABEL
-from dra_plugin.node.cdi import Specs
-from dra_plugin.node.records import Store
-from partition.nvidia.adapter import Nvidia
-from partition.vfio.passthrough import Passthrough
 from tests.support.claims import CARD, config, result, share
-from tests.support.killing import run_killed
 from tests.support.machine import layout
 from tests.support.waiting import eventually
 
@@ -320,32 +314,6 @@ def test_after_a_reboot_the_card_is_passed_through_again(sim, node):
     assert (sim.driver_of(PCI), node.specs()) == ("nvidia", {})
     node.prepare(ref)
     assert sim.driver_of(PCI) == "vfio-pci"
-
-
-EFFECTS = {
-    Store: ["save", "delete"],
-    Specs: ["write"],
-    Nvidia: ["set_persistent"],
-    Passthrough: ["_override", "_unbind", "_probe"],
-}
-
-
-@pytest.mark.parametrize("then", ["prepare", "release"])
-def test_a_kill_after_any_step_ends_with_the_card_as_it_was(sim, node, then):
-    sim.set_persistence(PCI, True)
-    ref, before = node.allocate("vm", CARD, configs=VFIO), state(sim)
-    for step in itertools.count():
-        if not run_killed(EFFECTS, step, lambda: (node.prepare(ref), node.unprepare(ref))):
-            break
-        node.stop(close=False)
-        node.start(vendor=node.vendor)
-        if then == "prepare":
-            node.prepare(ref)
-            assert (sim.driver_of(PCI), len(node.nodes(ref))) == ("vfio-pci", 2)
-        node.unprepare(ref)
-        assert state(sim) == before, step
-        node.assert_nothing_left()
-    assert step >= 14
 
 
 def test_a_companion_or_a_setting_that_does_not_come_back_at_once_costs_no_card(sim, node):

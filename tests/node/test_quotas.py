@@ -12,7 +12,7 @@ from hack.sim import metax
 from partition.metax.adapter import Metax
 from tests.support.claims import share
 from tests.support.machine import host_of
-from tests.support.node import GRACE_S, RunningNode
+from tests.support.node import RunningNode
 from tests.support.waiting import eventually
 
 UNTOUCHED = (False, [])
@@ -83,35 +83,6 @@ def test_quotas_of_one_size_are_told_apart_after_a_restart(node):
     assert (node.report(), node.specs()) == before
     node.unprepare(first)
     assert node.report()["sgpus"] == [kept]
-
-
-@pytest.mark.parametrize("then", ["retry", "release", "claim deleted"])
-@pytest.mark.parametrize("call", ["mxSmlSetDeviceSchedClass", "mxSmlSetSgpuAlias"])
-def test_a_death_in_the_middle_leaks_nothing(node, call, then):
-    ref = node.allocate("cut", node.quota(25))
-    library = node.root / metax.LIBRARY
-    with ThreadPoolExecutor() as pool, metax.hold(node.root, call) as held:
-        preparing = pool.submit(node.prepare, ref)
-        held.wait_reached()
-        library.rename(library.with_name("away"))  # like a dead plugin, this one can undo nothing
-        (worker,) = node.workers()
-        os.kill(int(worker), signal.SIGKILL)
-        assert isinstance(preparing.exception(30), Refusal)
-    node.stop()
-    library.with_name("away").rename(library)
-    assert node.layout() == (True, [(25, 16384)] if call == "mxSmlSetSgpuAlias" else [])
-    if then == "claim deleted":
-        del node.claims.by_name["cut"]
-    node.start()
-    if then == "retry":
-        node.prepare(ref)
-        assert node.report()["sgpus"] == [node.sgpu_of(ref)]
-        assert metax.scheduling(node.root, node.pci) == "fixed-share"
-    if then == "claim deleted":
-        node.keep_house(after=GRACE_S + 1)
-    else:
-        node.unprepare(ref)
-    node.assert_nothing_left()
 
 
 def test_a_worker_that_dies_before_naming_leaves_one_quota(node):

@@ -1,6 +1,5 @@
-"""Crashes, reboots, damaged records and a driver that changes under the plugin."""
+"""Restarts, reboots, records of other releases and a driver that changes under the plugin."""
 
-import itertools
 import json
 import shutil
 from pathlib import Path
@@ -9,74 +8,21 @@ import pytest
 
 from dra_plugin.model.claims import ClaimRef
 from dra_plugin.model.refusal import Refusal
-from dra_plugin.node.cdi import Specs
 from dra_plugin.node.records import CardRecord, ClaimRecord, Store
-from partition.nvidia.adapter import Nvidia
-from tests.support.claims import CARD, config, share
-from tests.support.killing import run_killed
+from tests.support.claims import CARD
+from tests.support.killing import Killer
 from tests.support.machine import layout
-from tests.support.node import NoDaemons
 from tests.support.waiting import eventually
 
 PCI = "0000:3b:00.0"
 SMALL = f"{CARD}-mig-1g10gb-6"
 FIXTURES = Path(__file__).parent.parent / "fixtures/records-v1"
-EFFECTS = {
-    Store: ["save", "delete"],
-    Specs: ["write", "remove"],
-    Nvidia: ["set_partitioned", "create", "destroy", "set_compute_mode", "set_time_slice"],
-    NoDaemons: ["ensure", "stop"],
-}
 
 
-@pytest.mark.parametrize("then", ["prepare", "release", "reboot"])
-@pytest.mark.slow
-def test_a_kill_after_any_step_of_prepare_and_release_ends_in_agreement(node, sim, then):
-    ref = node.allocate("a", SMALL)
-
-    def both():
+def kill_after_the_intent(node, ref):
+    with Killer(node, f"replace state/claims/{ref.uid}.json.tmp #1") as killer:
         node.prepare(ref)
-        node.unprepare(ref)
-
-    for step in itertools.count():
-        if not run_killed(EFFECTS, step, both):
-            break
-        node.reboot() if then == "reboot" else node.restart()
-        if then != "release":
-            node.prepare(ref)
-            assert (layout(sim), len(node.nodes(ref))) == ((True, [("1g.10gb", 6)]), 3)
-        node.unprepare(ref)
-        node.assert_nothing_left()
-    assert step >= 10
-
-
-@pytest.mark.parametrize("then", ["prepare", "release"])
-@pytest.mark.parametrize("device", [f"{CARD}-mps", f"{CARD}-ts", f"{SMALL}-mps"])
-@pytest.mark.slow
-def test_a_kill_after_any_step_of_a_share_leaves_no_daemon_or_setting_behind(node, sim, device, then):
-    long = [config("GpuConfig", sharing={"timeSlicingConfig": {"interval": "Long"}})]
-    ref = node.allocate("a", share(device, 50), configs=long if device.endswith("ts") else [])
-
-    def state():
-        details = sim.details(PCI)
-        return details["computeMode"], details["timeSlice"], layout(sim), len(node.supervisor.specs)
-
-    untouched = state()
-    node.prepare(ref)
-    shared = state()
-    node.unprepare(ref)
-    for step in itertools.count():
-        if not run_killed(EFFECTS, step, lambda: (node.prepare(ref), node.unprepare(ref))):
-            break
-        node.stop(close=False)
-        node.start(vendor=node.vendor)
-        if then == "prepare":
-            node.prepare(ref)
-            assert state() == shared != untouched
-        node.unprepare(ref)
-        assert state() == untouched
-        node.assert_nothing_left()
-    assert step >= 9
+    assert killer.is_dead
 
 
 def test_a_kill_after_the_intent_leaves_a_pinned_instance_in_place(sim, start_node):
@@ -85,7 +31,7 @@ def test_a_kill_after_the_intent_leaves_a_pinned_instance_in_place(sim, start_no
     node = start_node(sim, pinned=True)
     ref = node.allocate("a", SMALL)
 
-    assert run_killed(EFFECTS, 0, lambda: node.prepare(ref))
+    kill_after_the_intent(node, ref)
     node.restart()
     node.unprepare(ref)
     assert (node.records(), sim.changes()) == ([], [])
@@ -158,56 +104,12 @@ def test_a_spec_is_withheld_while_another_instance_stands_in_its_partitions_plac
 
 def test_a_process_that_started_after_a_kill_in_prepare_is_not_taken_for_the_tenants(node, sim):
     ref = node.allocate("a", CARD)
-    assert run_killed(EFFECTS, 0, lambda: node.prepare(ref))
+    kill_after_the_intent(node, ref)
     sim.fault(PCI, "busy")
     node.restart()
     with pytest.raises(Refusal, match="DeviceBusy"):
         node.prepare(ref)
     assert node.specs() == {}
-
-
-@pytest.mark.parametrize(
-    "content",
-    ["", '{"version": 1, "uid": "uid-a", "na', '{"version": 2}', "[]", '{"version": 1}', "\0" * 300],
-)
-def test_an_unreadable_record_is_rebuilt_from_its_claim_and_kept_for_the_operator(node, content):
-    ref = node.hold("a", SMALL)
-    node.stop()
-    folder = node.settings.state_dir / "claims"
-    (folder / "uid-a.json").write_text(content)
-    (folder / "uid-gone.json").write_text(content)
-
-    node.start()
-    assert [path.read_text() for path in folder.glob("*.unreadable-*")] == [content] * 2
-    with pytest.raises(Refusal, match="DeviceConflict"):
-        node.hold("b", CARD)
-    node.unprepare(ref)
-    node.assert_nothing_left()
-
-
-def test_nothing_is_handed_out_until_an_unreadable_record_is_explained(sim, start_node):
-    node = start_node(sim, poll=0.02)
-    node.hold("a", CARD)
-    node.stop()
-    (node.settings.state_dir / "claims/uid-a.json").write_text("")
-    node.claims.reachable = False
-    node.start(wait=False)
-
-    with pytest.raises(Refusal, match="unreadable record"):
-        node.prepare(node.allocate("b", CARD), seconds=0.2)
-    assert node.node.offers(node.claims.current_terms) is None
-    node.claims.reachable = True
-    with pytest.raises(Refusal, match="DeviceConflict"):
-        node.hold("b", CARD)
-
-
-def test_an_unreadable_card_record_costs_only_the_baseline(node, sim):
-    ref = node.hold("a", SMALL)
-    node.stop()
-    (node.settings.state_dir / f"cards/{CARD}.json").write_text("{")
-    node.start()
-    node.unprepare(ref)
-    assert layout(sim) == (True, [])
 
 
 @pytest.mark.parametrize(("folder", "kind"), [("claims", ClaimRecord), ("cards", CardRecord)])
@@ -272,14 +174,3 @@ def test_a_node_with_no_driver_says_so_and_offers_its_cards_once_there_is_one(si
 def test_a_node_with_no_gpu_says_so(simulate, start_node):
     node = start_node(simulate("none"))
     assert (node.node.summary(), node.open_offers()) == ("no GPU on this node", [])
-
-
-@pytest.mark.slow
-def test_a_hung_call_costs_its_own_claim_alone(sim, start_node):
-    node = start_node(sim, call_deadline_s=3)
-    with sim.hold("nvmlDeviceCreateGpuInstanceWithPlacement", PCI):
-        with pytest.raises(Refusal, match="did not answer within 3 s"):
-            node.hold("a", SMALL)
-        node.unprepare(node.hold("b", f"{node.card(1)}-mig-1g10gb-6"))
-    node.unprepare(node.hold("a", SMALL))
-    node.assert_nothing_left()

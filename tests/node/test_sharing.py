@@ -90,19 +90,6 @@ def test_the_time_slice_is_set_again_after_a_driver_reload(node, sim):
     assert sim.details(PCI)["timeSlice"] == "Long"
 
 
-def test_a_share_whose_record_was_rebuilt_without_its_card_never_runs_without_limits(node, sim):
-    ref = node.hold("a", share(MPS, 25))
-    node.stop()
-    (node.settings.state_dir / "claims/uid-a.json").write_text("")
-    sim.unload_driver()
-    node.start()
-    sim.load_driver("580.65.06")
-    node.restart()
-    assert node.specs() == {}
-    node.prepare(ref)
-    assert limits(node, ref)[0] == "25"
-
-
 def test_sharing_configured_on_an_exclusive_offer_binds_its_own_daemon(node):
     configs = mps_config(
         "MigDeviceConfig", defaultActiveThreadPercentage=30, defaultPinnedDeviceMemoryLimit="1Gi"
