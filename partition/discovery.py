@@ -21,6 +21,7 @@ class Bus:
         self._devices = host.sys / "bus/pci/devices"
         # A server has hundreds of other functions; reading them at every scan would show as idle CPU.
         self._other: set[str] = set()
+        self._known: dict[str, tuple[object, PciDevice]] = {}  # with the stamp of its entry
 
     def scan(self) -> list[PciDevice]:
         try:
@@ -28,8 +29,9 @@ class Bus:
         except FileNotFoundError:
             return []
         self._other &= addresses
-        found = (self._read(address) for address in sorted(addresses - self._other))
-        return [device for device in found if device]
+        found = {address: self._look_up(address) for address in sorted(addresses - self._other)}
+        self._known = {address: known for address, known in found.items() if known}
+        return [known[1] for known in found.values() if known]
 
     def cards(self, vendors: Sequence[Vendor]) -> list[tuple[PciDevice, Vendor]]:
         """Each card with the adapter that handles it. What none recognises is no GPU."""
@@ -46,7 +48,7 @@ class Bus:
         """Call `changed` when the kernel adds, removes, binds or unbinds a PCI function."""
 
         def on_event(_device: object) -> None:
-            self._other = set()
+            self._other, self._known = set(), {}
             changed()
 
         try:
@@ -57,6 +59,18 @@ class Bus:
             pyudev.MonitorObserver(monitor, callback=on_event, name="udev").start()
         except (ImportError, OSError) as error:
             log.warning("Kernel device events are not available (%s); polling alone finds changes", error)
+
+    def _look_up(self, address: str) -> tuple[object, PciDevice] | None:
+        """A function that is plugged in anew gets a new entry. Until then only its driver can change."""
+        try:
+            facts = os.lstat(f"{self._devices}/{address}")
+        except OSError:
+            return None
+        stamp, known = (facts.st_ino, facts.st_ctime_ns), self._known.get(address)
+        if known and known[0] == stamp and known[1].driver == self.driver(address):
+            return known
+        device = self._read(address)
+        return (stamp, device) if device else None
 
     def _read(self, address: str) -> PciDevice | None:
         folder = self._devices / address

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 from partition import pci_names
@@ -37,6 +37,9 @@ class PlainVendor(ABC):
 
     def unlisted(self) -> list[PciDevice]:
         return []
+
+    def glance(self, addresses: Sequence[str]) -> dict[str, bool]:
+        return {}
 
     def watch(self, deaf: Callable[[], None]) -> None:
         return

@@ -1,6 +1,6 @@
 """The interface behind which each vendor's cards are handled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -53,6 +53,12 @@ class Vendor(Protocol):
 
     def examine(self, device: PciDevice, aside: bool = False) -> tuple[Card | None, Health]:
         """A reading, or None if it gives none. With `aside` it is not kept open, so it can be reset."""
+
+    def glance(self, addresses: Sequence[str]) -> dict[str, bool]:
+        """Whether each card is as it was last examined; one of which that is not known is left out.
+
+        It takes no event away, opens nothing, and may overlap with other calls on the cards.
+        """
 
     def watch(self, deaf: Callable[[], None]) -> None:
         """Call `deaf` when health events stop being heard until each card is examined again."""

@@ -42,7 +42,8 @@ class Worker:
     def retired(self) -> bool:
         return self._retired
 
-    def call(self, function: str, *args: object) -> Any:
+    def call(self, function: str, *args: object, deadline_s: float | None = None) -> Any:
+        deadline_s = deadline_s or self.deadline_s
         reply: Future[Any] = Future()
         with self._lock:
             if self._retired:
@@ -52,11 +53,11 @@ class Worker:
             with contextlib.suppress(OSError):  # a dead child fails the call in _receive
                 self._socket.sendall(pickle.dumps((number, function, args)))
         try:
-            return reply.result(self.deadline_s)
+            return reply.result(deadline_s)
         except TimeoutError:
             # At once: left to run, the call could take effect after the card has a new tenant.
             self._abort()
-            raise Hung(f"the driver did not answer within {self.deadline_s:g} s") from None
+            raise Hung(f"the driver did not answer within {deadline_s:g} s") from None
         finally:
             with self._lock:
                 del self._calls[number]

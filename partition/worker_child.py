@@ -15,7 +15,9 @@ from partition.errors import HardwareError
 def main() -> None:
     module = importlib.import_module(sys.argv[1])
     parent = socket.socket(fileno=sys.stdin.fileno())
-    sending = threading.Lock()
+    stream = parent.makefile("rb")
+    reading, sending = threading.Lock(), threading.Lock()
+    spare = threading.Semaphore(0)  # counts the threads that are on their way back to read
 
     def run(number: int, function: str, args: tuple[object, ...]) -> None:
         result, error = None, None
@@ -29,11 +31,25 @@ def main() -> None:
         with sending, contextlib.suppress(OSError):
             parent.sendall(pickle.dumps((number, result, error)))
 
-    with parent.makefile("rb") as stream, contextlib.suppress(EOFError, OSError, pickle.PickleError):
-        while True:
-            threading.Thread(target=run, args=pickle.load(stream), daemon=True).start()
-    # The parent is gone. Stop at once: its successor must be alone in changing the cards.
-    os._exit(0)
+    def serve() -> None:
+        """Whoever reads a call runs it, and leaves another thread to read the next."""
+        try:
+            while True:
+                with reading:
+                    call = pickle.load(stream)
+                if not spare.acquire(blocking=False):
+                    threading.Thread(target=serve, daemon=True).start()
+                run(*call)
+                spare.release()
+        except (EOFError, OSError, pickle.UnpicklingError):
+            pass
+        except Exception:
+            traceback.print_exc()
+        finally:
+            # The parent is gone. Stop at once: its successor must be alone in changing the cards.
+            os._exit(0)
+
+    serve()
 
 
 if __name__ == "__main__":

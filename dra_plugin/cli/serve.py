@@ -1,6 +1,7 @@
 """`gpu-dra serve`: becomes the node's one active plugin, and runs until it is told to stop."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -111,6 +112,7 @@ class Instance:
         if not self._is_successor:
             self._serve_http()
         metrics.ACTIVE.set(1)
+        gc.freeze()  # or a full collection would walk all that was imported, in the middle of some prepare
 
     def _on_registered(self) -> None:
         if self._active:

@@ -22,6 +22,7 @@ from dra_plugin.threads import Deadline, Loops
 log = logging.getLogger(__name__)
 
 _SETTLE_S = 1.0  # nothing waits for these objects, so a burst of claims costs one write a second
+_AFTER_CHANGE_S = 0.3  # and not while the prepare that woke us is still running
 _LONGEST_PAUSE_S = 60.0
 
 Statuses = Callable[[], Sequence[CardStatus] | None]
@@ -58,6 +59,8 @@ class PhysicalGpus:
     def _run(self, loops: Loops, statuses: Statuses) -> None:
         backoff, complaint, watch = Backoff(_LONGEST_PAUSE_S), "", None
         while self._wake.wait() and not loops.stopping.is_set():
+            if not self._stale.is_set():
+                loops.stopping.wait(_AFTER_CHANGE_S)
             self._wake.clear()
             try:
                 self._read_if_changed()
@@ -67,7 +70,7 @@ class PhysicalGpus:
                     self._sync(cards)
                 backoff.reset()
                 complaint = ""
-                loops.stopping.wait(_SETTLE_S)
+                loops.stopping.wait(_SETTLE_S - _AFTER_CHANGE_S)
             except (ApiError, Refusal) as error:
                 metrics.PHYSICAL_GPU_ERRORS.inc()
                 if str(error) != complaint:

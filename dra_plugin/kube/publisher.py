@@ -94,7 +94,7 @@ class Publisher:
                 metrics.PUBLISH_ERRORS.inc()
                 log.warning("Publishing failed and will be tried again: %s", error)
                 self._distrust()
-                stopping.wait(backoff.next())
+                stopping.wait(backoff.next(error))
 
     def _publish(self, offers: Offers) -> bool:
         events = [self._slice_events.get() for _ in range(self._slice_events.qsize())]

@@ -105,6 +105,11 @@ class Admission:
         watched = self._watched.get(holder.uid)
         return bool(watched and watched.holder and watched.holder.identity == holder.identity)
 
+    def cards_of(self, uid: str) -> set[str]:
+        """By the watch, so only a hint."""
+        watched = self._watched.get(uid)
+        return {holding.card for holding in watched.holder.holdings} if watched and watched.holder else set()
+
     def pods_of(self, uid: str) -> tuple[str, ...]:
         watched = self._watched.get(uid)
         return tuple(pod["name"] for pod in watched.allocation.pods) if watched else ()

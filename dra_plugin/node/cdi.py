@@ -79,7 +79,8 @@ class Specs:
         }
         path, data = self._path(record.uid), json.dumps(spec).encode()
         if not has_content(path, data):  # every write makes the runtime read all specs again
-            self._folder.mkdir(parents=True, exist_ok=True)
+            if not self._folder.is_dir():
+                self._folder.mkdir(parents=True, exist_ok=True)
             write_atomically(path, data, 0o644, durable=False)  # start-up writes them again
 
     def remove(self, uid: str) -> None:

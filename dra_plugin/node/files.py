@@ -9,25 +9,33 @@ TEMPORARY = ".tmp"  # container runtimes read only .json and .yaml
 
 def write_atomically(path: Path, data: bytes, mode: int, durable: bool) -> None:
     """Renames within the folder: CDI caches take no notice of a file moved in from elsewhere."""
-    temporary = path.with_name(path.name + TEMPORARY)
+    temporary = f"{path}{TEMPORARY}"
     try:
-        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
-            file.flush()
-            if durable:
-                os.fsync(file.fileno())
+        write(temporary, data, mode, durable)
         os.replace(temporary, path)
     except OSError:
         with contextlib.suppress(OSError):
-            temporary.unlink()
+            os.unlink(temporary)
         raise
     if durable:
         sync_folder(path.parent)
 
 
+def write(path: Path | str, data: bytes, mode: int, durable: bool = False) -> None:
+    """With three system calls, where a file object makes seven."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+        if durable:
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def has_content(path: Path, data: bytes) -> bool:
     try:
-        return path.read_bytes() == data
+        return os.access(path, os.F_OK) and path.read_bytes() == data
     except OSError:
         return False
 

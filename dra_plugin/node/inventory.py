@@ -1,6 +1,8 @@
-"""The node's cards and their latest readings. Each has a polling thread, so a slow one delays no other."""
+"""The node's cards and their latest readings."""
 
+import contextlib
 import logging
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,10 +15,10 @@ from dra_plugin.node.card_records import CardRecords
 from dra_plugin.node.health import HealthLog
 from dra_plugin.node.locks import Locks
 from dra_plugin.node.withdrawals import Withdrawals
-from dra_plugin.threads import Deadline, Loops
+from dra_plugin.threads import Deadline
 from partition.cards import Card, PciDevice, Placement
 from partition.discovery import Bus
-from partition.errors import HardwareError, Hung, Interrupted, NoDriver, Unreachable
+from partition.errors import HardwareError, Interrupted, NoDriver, Unreachable
 from partition.host import Host
 from partition.vendor import Vendor
 from partition.vfio.functions import is_vfio
@@ -24,7 +26,7 @@ from partition.vfio.passthrough import Passthrough
 
 log = logging.getLogger(__name__)
 
-_REST_AFTER_HANG_S = 60.0  # each hang costs a worker, and holds the card's lock for a whole deadline
+_READ_AHEAD_S = 0.05  # less than it takes to start the container that the reading is for
 _STATES = ("ready", "passthrough", "unhealthy", "no_driver", "unreachable", "withdrawn")
 
 
@@ -42,6 +44,8 @@ class Slot:
     is_let_go: bool = False  # withdrawn and unheld, so closed; `card` is as it was last read
     tried: threading.Event = field(default_factory=threading.Event)
     wake: threading.Event = field(default_factory=threading.Event)  # to be read again at once
+    unchanged_at: float = -math.inf  # when a glance last found it so
+    read_for: tuple[object, Deadline] | None = None  # see `read_ahead`
 
     @property
     def state(self) -> str:
@@ -92,35 +96,42 @@ class Inventory:
     def cards(self) -> dict[str, Card]:
         return {slot.pci.address: card for slot in self.slots() if (card := slot.card)}
 
-    def start(self, loops: Loops, interval: float) -> None:
-        """Scan the bus now, then follow it and its cards."""
-        wake = threading.Event()
-
-        def scan() -> None:
-            for slot in self._scan():
-                self._start_polling(slot, loops, interval)
-
-        def follow() -> None:
-            while not loops.stopping.is_set():
-                wake.wait(interval)
-                wake.clear()
-                scan()
-
-        def wake_at_stop() -> None:
-            loops.stopping.wait()
-            self._read_all_soon()
-
-        self._bus.watch(wake.set)
+    def watch(self, bus_changed: Callable[[], None]) -> None:
+        self._bus.watch(bus_changed)
         for vendor in self._vendors:
-            vendor.watch(self._read_all_soon)
-        loops.start("stop", wake_at_stop)
-        scan()
-        if not self._slots:
-            log.info("No GPU found on this node; nothing is published until one appears")
-        loops.start("bus", follow)
+            vendor.watch(self.read_all_soon)
 
-    def read(self, slot: Slot) -> Card:
+    def poll(self, slot: Slot, deadline: Deadline) -> None:
+        try:
+            with self.locks.hold([slot.pci.address], deadline):
+                if slot.tried.is_set() and not slot.is_let_go and self._may_let_go(slot):
+                    self._let_go(slot)
+                self.read(slot)
+        finally:
+            if not slot.tried.is_set():
+                slot.tried.set()
+                self._changed()
+
+    def is_calm(self, slot: Slot) -> bool:
+        """Whether only a change in the card itself would make its next reading differ from its last."""
+        return slot.state == "ready" and not (slot.blockers or self.withdrawal(slot))
+
+    def read_ahead(self, slot: Slot, token: object) -> None:
+        """Read it now if it is free, for a `read` with the same token that is about to come."""
+        with contextlib.suppress(Refusal), self.locks.hold([slot.pci.address], Deadline(0)):
+            if slot.state == "ready":
+                with contextlib.suppress(HardwareError):  # it is in the slot
+                    self.read(slot)
+                slot.read_for = (token, Deadline(_READ_AHEAD_S))
+
+    def read(self, slot: Slot, token: object = None) -> Card:
         """A fresh reading, unless the card has been let go of. The caller holds the card's lock."""
+        # Whoever changes a card reads it first, which ends the reading ahead.
+        ahead, slot.read_for = slot.read_for, None
+        if ahead and ahead[0] is token and ahead[1].left and slot.card:
+            if slot.problem:
+                raise slot.problem
+            return slot.card
         if slot.is_let_go and self._may_let_go(slot):
             return self._recall(slot)
         try:
@@ -143,7 +154,8 @@ class Inventory:
 
     def note(self, slot: Slot, card: Card) -> Card:
         """Take a new reading as the card's state, with what its record adds."""
-        card = replace(card, mode_fixed=card.mode_fixed or self._records.get(card).mode_fixed)
+        if self._records.get(card).mode_fixed:
+            card = replace(card, mode_fixed=True)
         if slot.problem or not slot.card or slot.card.driver_version != card.driver_version:
             self._records.doubt_time_slice(card)
             log.info("Card %s is ready: %s, driver %s", card.address, card.product_name, card.driver_version)
@@ -170,13 +182,11 @@ class Inventory:
     def _may_let_go(self, slot: Slot) -> bool:
         return self.withdrawal(slot) is not None and not self._withdrawals.is_held(slot.pci.address)
 
-    def _poll(self, slot: Slot) -> None:
-        if slot.tried.is_set() and not slot.is_let_go and self._may_let_go(slot):
-            with slot.vendor.let_go():
-                slot.is_let_go = True
-            log.info("Card %s is closed, and is not read while it is withdrawn", slot.pci.address)
-            self._changed()
-        self.read(slot)
+    def _let_go(self, slot: Slot) -> None:
+        with slot.vendor.let_go():
+            slot.is_let_go = True
+        log.info("Card %s is closed, and is not read while it is withdrawn", slot.pci.address)
+        self._changed()
 
     def _recall(self, slot: Slot) -> Card:
         if self._look_at_bus(slot).driver is None and slot.card:
@@ -186,8 +196,8 @@ class Inventory:
         return slot.card
 
     def _look_at_bus(self, slot: Slot) -> PciDevice:
-        if slot.pci.on_bus:
-            slot.pci = replace(slot.pci, driver=self._bus.driver(slot.pci.address))
+        if slot.pci.on_bus and (driver := self._bus.driver(slot.pci.address)) != slot.pci.driver:
+            slot.pci = replace(slot.pci, driver=driver)
         return slot.pci
 
     def _examine(self, slot: Slot) -> Card:
@@ -215,16 +225,16 @@ class Inventory:
             raise health.error or Unreachable(f"card {address} gave no reading")
         return card
 
-    def _read_all_soon(self) -> None:
+    def read_all_soon(self) -> None:
         for slot in self.slots():
             slot.wake.set()
 
-    def _scan(self) -> list[Slot]:
+    def scan(self) -> list[Slot]:
         """Bring the slots in line with the bus, and return the new ones."""
         slots = {}
         for device, vendor in self._bus.cards(self._vendors):
             slot = self._slots.get(device.address)
-            if slot is None or slot.vendor is not vendor or replace(slot.pci, driver=device.driver) != device:
+            if slot is None or slot.vendor is not vendor or not _is_same(slot.pci, device):
                 slot = Slot(device, vendor)
             elif slot.pci.driver != device.driver:
                 slot.wake.set()
@@ -235,26 +245,9 @@ class Inventory:
             self._changed()
         return [slot for address, slot in slots.items() if before.get(address) is not slot]
 
-    def _start_polling(self, slot: Slot, loops: Loops, interval: float) -> None:
-        address = slot.pci.address
-
-        def poll() -> None:
-            while self.slot(address) is slot and not loops.stopping.is_set():
-                try:
-                    with self.locks.hold([address], Deadline(interval)):
-                        self._poll(slot)
-                except (HardwareError, Refusal):
-                    pass  # noted in the slot; or the card is being worked on, which reads it too
-                if not slot.tried.is_set():
-                    slot.tried.set()
-                    self._changed()
-                if isinstance(slot.problem, Hung):
-                    loops.stopping.wait(_REST_AFTER_HANG_S)
-                else:
-                    slot.wake.wait(interval)
-                slot.wake.clear()
-
-        loops.start(f"card {address}", poll)
-
     def _counter(self, state: str) -> Callable[[], float]:
         return lambda: sum(slot.state == state for slot in self.slots())
+
+
+def _is_same(known: PciDevice, found: PciDevice) -> bool:
+    return known == found or replace(known, driver=found.driver) == found

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dra_plugin import metrics
 from dra_plugin.model.holdings import HOLDING_KINDS
+from dra_plugin.node.files import write
 from dra_plugin.node.records import ClaimRecord, Store
 
 
@@ -98,7 +99,7 @@ class Ledger:
             return self._condition.wait_for(lambda: self.revision != revision, timeout)
 
     def _write_mark(self, uid: str, daemon_run: str) -> None:
-        (self._folder / f"{uid}.complete").write_text(daemon_run)
+        write(f"{self._folder}/{uid}.complete", daemon_run.encode(), 0o644)
         self._complete[uid] = daemon_run
 
     def _unmark(self, uid: str) -> None:

@@ -48,14 +48,14 @@ def prepare(
     elif earlier and parts.is_running(earlier):
         # Its pods may be running: their processes are not foreign, and a failure undoes nothing.
         with parts.inventory.locks.hold(earlier.cards, deadline):
-            stakes = _read(parts, earlier)
+            stakes = _read(parts, earlier, deadline)
             _provide(parts, earlier, stakes, _driver_edits(earlier, stakes), policy.pinned, deadline)
         return earlier
 
     while True:
         revision = parts.ledger.revision
         with parts.inventory.locks.hold(record.cards, deadline):
-            stakes = _read(parts, record)
+            stakes = _read(parts, record, deadline)
             cards = {stake.card.address: stake.card for stake in stakes}
             record = replace(record, holdings=with_usage(claim, record.holdings, cards, policy))
             # Against what is prepared alone: this pod is bound, and an allocated one may never come.
@@ -72,13 +72,13 @@ def prepare(
         policy = parts.cluster.terms(deadline).policy  # the card may have been withdrawn meanwhile
 
 
-def _read(parts: Parts, record: ClaimRecord) -> list[_Stake]:
+def _read(parts: Parts, record: ClaimRecord, deadline: Deadline) -> list[_Stake]:
     def read(address: str) -> _Stake:
         slot = parts.inventory.slot(address)
         if slot is None:
             device = quoted(next(holding.device for holding in record.holdings if holding.card == address))
             raise Refusal(Reason.UNKNOWN_DEVICE, f"this node has no card {address} for device {device}")
-        return _Stake(slot, parts.inventory.read(slot))
+        return _Stake(slot, parts.inventory.read(slot, token=deadline))  # the deadline stands for this call
 
     with phase("check"):
         return in_parallel(read, record.cards)

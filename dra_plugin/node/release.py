@@ -62,6 +62,13 @@ def _free(
         return {}  # partitions end with the driver
     if slot.problem and not owned:
         return {}
+    if (
+        not owned
+        and slot.card
+        and not (slot.card.partitioned or slot.card.pids or parts.hardware.is_changed(address))
+    ):
+        slot.wake.set()  # nothing to undo, and no process of this claim to be taken for a foreign one
+        return {}
     try:
         card = parts.inventory.read(slot)
         mine = {p: h for h in owned if (p := part_of(card, record.uid, h))}

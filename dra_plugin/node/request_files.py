@@ -10,9 +10,10 @@ from dra_plugin.model.fallbacks import EXPLANATIONS
 from dra_plugin.model.holdings import Enforcement, Holding, enforcement
 from dra_plugin.model.names import DRIVER, placement_named
 from dra_plugin.model.offers import Offer
-from dra_plugin.node.files import has_content, write_atomically
+from dra_plugin.node.files import has_content, write, write_atomically
 from dra_plugin.node.records import ClaimRecord
 from partition.cards import Card
+from partition.host import names_in
 from partition.vendor import Mount
 
 _IN_CONTAINER = "/var/run/gpu-dra"
@@ -45,8 +46,9 @@ class RequestFiles:
         return mounts
 
     def remove(self, uid: str) -> None:
-        for path in self._folder.glob(f"{uid}.*"):
-            path.unlink(missing_ok=True)
+        for name in names_in(self._folder):  # a glob would compile a pattern for each claim
+            if name.startswith(f"{uid}."):
+                (self._folder / name).unlink(missing_ok=True)
 
     def remove_all_but(self, uids: Collection[str]) -> None:
         for path in self._folder.iterdir():
@@ -55,7 +57,9 @@ class RequestFiles:
 
     def _write(self, name: str, content: Json) -> str:
         path, data = self._folder / f"{name}.json", json.dumps(content, indent=2).encode() + b"\n"
-        if not has_content(path, data):
+        if not path.exists():  # no container has it yet, so it need not appear at once
+            write(path, data, 0o644)
+        elif not has_content(path, data):
             write_atomically(path, data, 0o644, durable=False)
         return str(path)
 

@@ -5,13 +5,14 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from prometheus_client import Histogram
 
 from dra_plugin import __version__, logs, metrics
-from dra_plugin.model.claims import ClaimRef, PreparedDevice, holdings_of, name_in_pod
+from dra_plugin.model.claims import ClaimRef, Json, PreparedDevice, holdings_of, name_in_pod
 from dra_plugin.model.device_health import DeviceHealth
 from dra_plugin.model.faults import XidRules, describe
 from dra_plugin.model.holdings import Holding
@@ -35,6 +36,7 @@ from dra_plugin.node.locks import Locks
 from dra_plugin.node.monitors import Monitors
 from dra_plugin.node.parts import Parts
 from dra_plugin.node.phases import phase, timing_phases
+from dra_plugin.node.polling import Polling
 from dra_plugin.node.prepare import prepare
 from dra_plugin.node.rebinding import Rebinding
 from dra_plugin.node.records import ClaimRecord
@@ -55,6 +57,7 @@ log = logging.getLogger(__name__)
 
 _POLLS_PER_HOUSEKEEPING = 3
 _RECOVERY_ATTEMPT_S = 60.0
+_READERS = 2
 
 _Offered = dict[str, tuple[tuple[object, ...], CardOffers]]  # by address, with what they were made from
 
@@ -96,6 +99,7 @@ class Node:
         self._recovered = threading.Event()
         self._in_offers: list[Watched] = []
         self._offered: _Offered = {}
+        self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="read-ahead")
         self.kept_house = threading.Event()  # the CDI specs have been rewritten since the start
         ledger = Ledger(settings.state_dir / "claims", changed)
         cards = CardRecords(settings.state_dir / "cards", host.boot_id(), offers_changed)
@@ -126,7 +130,7 @@ class Node:
 
     def start(self, loops: Loops) -> None:
         """Returns at once. Nothing on a card is destroyed that was not already being released."""
-        self.parts.inventory.start(loops, self._settings.poll_interval_s)
+        Polling(self.parts.inventory, loops, self._settings.poll_interval_s).start()
         loops.start("housekeeping", lambda: self._keep_house(loops))
 
     def offers(self, terms: Terms) -> list[CardOffers] | None:
@@ -195,7 +199,7 @@ class Node:
         parts = self.parts
         with self._call("prepare", metrics.PREPARE_SECONDS, ref, deadline) as holdings:
             with phase("claim"):
-                claim = parts.cluster.claim(ref, deadline)
+                claim = self._read_claim(ref, deadline)
                 terms = parts.cluster.terms(deadline)
             holdings.extend(holdings_of(ref, claim, parts.pool, keep=terms.static))
             assert claim is not None
@@ -227,6 +231,19 @@ class Node:
                 pinned = self._is_pinned_for_release(record, deadline)
                 with parts.inventory.locks.hold(record.cards, deadline):
                     release(parts, record, pinned, deadline)
+
+    def _read_claim(self, ref: ClaimRef, deadline: Deadline) -> Json | None:
+        """While the API server answers, the card that the watch expects is read."""
+        parts = self.parts
+        cards = parts.admission.cards_of(ref.uid)
+        slot = parts.inventory.slot(cards.pop()) if len(cards) == 1 else None
+        if slot is None:
+            return parts.cluster.claim(ref, deadline)
+        reading = self._readers.submit(parts.inventory.read_ahead, slot, deadline)
+        try:
+            return parts.cluster.claim(ref, deadline)
+        finally:
+            reading.cancel()  # one that has begun holds the card's lock, which prepare waits for
 
     def _is_pinned_for_release(self, record: ClaimRecord, deadline: Deadline) -> bool:
         """A whole card is released even before the API server has answered; its mode is restored later."""

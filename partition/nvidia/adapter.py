@@ -1,7 +1,7 @@
 """The `Vendor` for NVIDIA cards."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import cast
@@ -60,8 +60,14 @@ class Nvidia(PlainVendor):
             self._sessions.renew_if_old()
         logged = self._kernel_log.take(device.address)
         late = {*self._sessions.rescued_events(device.address), *(() if health.was_heard else logged)}
+        if not late:
+            return card, health
         late -= {replace(event, is_late=True) for event in health.events}
         return card, replace(health, events=(*late, *health.events))
+
+    def glance(self, addresses: Sequence[str]) -> dict[str, bool]:
+        library, has_mps, _ = self._installed.get(module_version(self._host))
+        return self._sessions.glance(library, has_mps, addresses)
 
     def watch(self, deaf: Callable[[], None]) -> None:
         self._sessions.on_ended = deaf

@@ -30,12 +30,13 @@ _REMEDIES = {
 }
 
 _sets: dict[str, Any] = {}  # a thread takes a set out while it reads it
-_kept: dict[str, list[Event]] = {}
+_kept: dict[str, list[Event]] = {}  # from a set that has been given up
+_peeked: dict[str, list[Event]] = {}
 
 
 def health(address: str, device: Any) -> Health:
     """Events are registered before the state is read, so that no fault falls between the two."""
-    was_heard = address in _sets and address not in _kept
+    was_heard = is_listening(address)
     watch(address, device)
     remedy, odometer = _remedy(device), optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, device)
     memory_errors, events = _memory_errors(device), take(address)
@@ -44,6 +45,19 @@ def health(address: str, device: Any) -> Health:
         memory_errors = _memory_errors(device)
         del _kept[address]
     return Health(events, None, was_heard, remedy, memory_errors, odometer)
+
+
+def is_listening(address: str) -> bool:
+    return address in _sets and address not in _kept
+
+
+def is_unchanged(address: str, device: Any, before: Health) -> bool:
+    """Events that it finds stay queued."""
+    if events := take(address):
+        _peeked[address] = list(events)
+    odometer = optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, device)
+    now = (_remedy(device), _memory_errors(device), (odometer or 0) >= (before.odometer or 0))
+    return not events and is_listening(address) and now == (before.remedy, before.memory_errors, True)
 
 
 def watch(address: str, device: Any) -> None:
@@ -69,7 +83,7 @@ def unwatch(address: str) -> None:
 
 
 def take(address: str) -> tuple[Event, ...]:
-    events = _kept.pop(address, [])
+    events = _kept.pop(address, []) + _peeked.pop(address, [])
     if event_set := _sets.pop(address, None):
         try:
             while len(events) < _MAX_AT_ONCE:
@@ -84,7 +98,7 @@ def take(address: str) -> tuple[Event, ...]:
 
 
 def take_all() -> dict[str, tuple[Event, ...]]:
-    return {address: take(address) for address in {*_sets, *_kept}}
+    return {address: take(address) for address in {*_sets, *_kept, *_peeked}}
 
 
 def _event(data: Any) -> Event:

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -46,16 +46,48 @@ _NO_INSTANCE = 0xFFFFFFFF
 _opening = threading.Lock()
 _opened = False
 _described: dict[tuple[str, bool], tuple[Card, tuple[Profile, ...]]] = {}
+_examined: dict[str, tuple[Target, Card, Health]] = {}  # by address, until the card's next call
+_turns: dict[str, threading.Lock] = {}
 
 
 def examine(target: Target) -> tuple[Card | None, Health]:
+    address = target.pci.address
+    with _turn(address):
+        try:
+            with _device(target, "reading", otherwise=Unreachable) as device:
+                card, health = _read(target, device), events.health(address, device)
+        except NoDriver:
+            raise
+        except Unreachable as error:
+            return None, Health(events.take(address), error)
+        _examined[address] = (target, card, health)
+        return card, health
+
+
+def glance(has_mps: bool, addresses: Sequence[str]) -> dict[str, bool]:
+    """Leaves out the cards that are being worked on, and those whose events this session does not hear."""
+    found = {}
+    for address in addresses:
+        if _turn(address).acquire(blocking=False):
+            try:
+                if (last := _examined.get(address)) and events.is_listening(address):
+                    found[address] = last[0].has_mps == has_mps and _is_unchanged(*last)
+            finally:
+                _turn(address).release()
+    return found
+
+
+def _is_unchanged(target: Target, card: Card, health: Health) -> bool:
     try:
-        with _device(target, "reading", otherwise=Unreachable) as device:
-            return _read(target, device), events.health(target.pci.address, device)
-    except NoDriver:
-        raise
-    except Unreachable as error:
-        return None, Health(events.take(target.pci.address), error)
+        device = _handle(target)
+        return _read(target, device) == card and events.is_unchanged(target.pci.address, device, health)
+    except (pynvml.NVMLError, HardwareError):
+        return False
+
+
+def _turn(address: str) -> threading.Lock:
+    """Keeps a glance, for which the caller holds no lock, away from the card's event set."""
+    return _turns.setdefault(address, threading.Lock())
 
 
 def list_on_wsl(library: str, dxcore: str) -> tuple[list[PciDevice], bool]:
@@ -92,7 +124,7 @@ def set_persistent(target: Target, enabled: bool) -> None:
 
 def set_mode(target: Target, enabled: bool) -> Card:
     action = f"switching MIG {'on' if enabled else 'off'} on"
-    with _device(target, action) as before:
+    with _turn(target.pci.address), _device(target, action) as before:
         events.unwatch(target.pci.address)
         status = _request_mode(before, enabled)
         device = _handle(target)  # the request may have reset the card
@@ -162,6 +194,7 @@ def limit_memory(target: Target, cgroup: str, soft: int, hard: int) -> None:
 @contextlib.contextmanager
 def _device(target: Target, action: str, otherwise: type[HardwareError] = HardwareError) -> Iterator[Any]:
     """The card's handle. NVML's errors become ours here, as they cannot be hashed or compared safely."""
+    _examined.pop(target.pci.address, None)
     try:
         _open(target.library)
         yield _handle(target)
@@ -223,7 +256,7 @@ def _read(target: Target, device: Any) -> Card:
     current, pending = _mig_mode(target, device) or (0, 0)
     card, profiles = _description(target, device, bool(current))
     processes = _processes(device, bool(current))
-    by_position = {(p.profile, p.start): p for p in card.partitions}
+    by_position = {(p.profile, p.start): p for p in card.partitions if current}
     instances = tuple(
         Instance(
             placement=by_position[found.profile.name, found.start],

@@ -7,8 +7,9 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 from partition.errors import Busy, HardwareError, Hung, Unreachable
 from partition.gate import Gate
@@ -60,6 +61,18 @@ class Sessions:
                 if aside:
                     worker.retire()
 
+    def glance(self, library: str, has_mps: bool, addresses: Sequence[str]) -> dict[str, bool]:
+        """By the shared worker as it is. Starting one could open a card that has just been let go of."""
+        loaded, bound = self._look_at_driver(library)
+        with self.gate.passing():
+            with self._lock:
+                worker = self._worker if loaded == self._loaded and bound <= self._bound else None
+            if worker is None:
+                return {}
+            # Longer, so that a hang is found by the card's own reading, which can name the card.
+            found = worker.call("glance", has_mps, addresses, deadline_s=2 * self._call_deadline_s)
+        return cast(dict[str, bool], found)
+
     def renew_if_old(self) -> None:
         """For when a card does not answer: only a new session sees it once it is back."""
         with self._lock:
@@ -95,9 +108,7 @@ class Sessions:
     def _shared_worker(self, target: Target) -> Worker:
         """One that knows the driver that is loaded now, and every card that it has."""
         address = target.pci.address
-        # These are made anew at each load and each bind, even of the same version and card.
-        loaded = (target.library, _inode(target.library), _inode(f"{self._host.sys}/module/nvidia"))
-        bound = _entries(f"{self._host.sys}/bus/pci/drivers/nvidia")
+        loaded, bound = self._look_at_driver(target.library)
         with self._lock:
             is_stale = loaded != self._loaded or not bound <= self._bound or address in self._aside
             self._aside.discard(address)
@@ -106,6 +117,11 @@ class Sessions:
                 self._worker, self._loaded, self._bound = self._start(), loaded, bound
             self._opened.add(address)
             return self._worker
+
+    def _look_at_driver(self, library: str) -> tuple[object, set[tuple[str, int]]]:
+        """These are made anew at each load and each bind, even of the same version and card."""
+        loaded = (library, _inode(library), _inode(f"{self._host.sys}/module/nvidia"))
+        return loaded, _entries(f"{self._host.sys}/bus/pci/drivers/nvidia")
 
     def _worker_aside(self, address: str) -> Worker:
         with self._lock:

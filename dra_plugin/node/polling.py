@@ -1,0 +1,82 @@
+"""When each card is read. Each has a thread of its own, so a slow one delays no other.
+
+Most readings find nothing new, and a call for each would be most of an idle node's CPU time. So a vendor
+glances at all its cards in one call. A card's thread takes over when that finds a change, or is late.
+"""
+
+import contextlib
+import functools
+import logging
+import threading
+import time
+
+from dra_plugin.model.refusal import Refusal
+from dra_plugin.node.inventory import Inventory, Slot
+from dra_plugin.threads import Deadline, Loops
+from partition.errors import HardwareError, Hung
+
+log = logging.getLogger(__name__)
+
+_REST_AFTER_HANG_S = 60.0  # each hang costs a worker, and holds the card's lock for a whole deadline
+_GLANCE_LASTS = 1.5  # intervals
+_READ_ANYWAY = 30  # intervals
+
+
+class Polling:
+    def __init__(self, inventory: Inventory, loops: Loops, interval_s: float) -> None:
+        self._inventory = inventory
+        self._loops = loops
+        self._interval_s = interval_s
+
+    def start(self) -> None:
+        """Scan the bus now, then follow it and its cards."""
+        inventory, loops, wake = self._inventory, self._loops, threading.Event()
+
+        def follow_bus() -> None:
+            while not loops.stopping.is_set():
+                wake.wait(self._interval_s)
+                wake.clear()
+                self._scan()
+
+        def glance() -> None:
+            while not loops.stopping.wait(self._interval_s):
+                self._glance()
+            inventory.read_all_soon()  # so that their threads end
+
+        inventory.watch(wake.set)
+        self._scan()
+        if not inventory.slots():
+            log.info("No GPU found on this node; nothing is published until one appears")
+        loops.start("bus", follow_bus)
+        loops.start("glance", glance)
+
+    def _scan(self) -> None:
+        for slot in self._inventory.scan():
+            self._loops.start(f"card {slot.pci.address}", functools.partial(self._follow, slot))
+
+    def _glance(self) -> None:
+        calm = [slot for slot in self._inventory.slots() if self._inventory.is_calm(slot)]
+        for vendor in {slot.vendor for slot in calm}:
+            slots, asked = {s.pci.address: s for s in calm if s.vendor is vendor}, time.monotonic()
+            with contextlib.suppress(HardwareError):  # the cards' own readings will tell
+                for address, is_unchanged in vendor.glance(list(slots)).items():
+                    if is_unchanged:
+                        slots[address].unchanged_at = asked
+                    else:
+                        slots[address].wake.set()
+
+    def _follow(self, slot: Slot) -> None:
+        while self._inventory.slot(slot.pci.address) is slot and not self._loops.stopping.is_set():
+            # A failure is noted in the slot; or the card is being worked on, which reads it too.
+            with contextlib.suppress(HardwareError, Refusal):
+                self._inventory.poll(slot, Deadline(self._interval_s))
+            if isinstance(slot.problem, Hung):
+                self._loops.stopping.wait(_REST_AFTER_HANG_S)
+            else:
+                self._rest(slot)
+            slot.wake.clear()
+
+    def _rest(self, slot: Slot) -> None:
+        pause, latest = self._interval_s, Deadline(self._interval_s * _READ_ANYWAY)
+        while pause > 0 and not slot.wake.wait(pause) and not self._loops.stopping.is_set():
+            pause = min(slot.unchanged_at + self._interval_s * _GLANCE_LASTS - time.monotonic(), latest.left)
