@@ -15,7 +15,7 @@ def examined(simulate):
     sim = simulate("H100-80GB:2")
     nvidia, devices = Nvidia(host_of(sim), None), Bus(host_of(sim)).scan()
     assert nvidia.glance(sim.addresses) == {}  # it opens nothing
-    cards = [nvidia.examine(device)[0] for device in devices]
+    cards = [nvidia.examine(device)[0] for device in devices if nvidia.recognises(device)]
     assert nvidia.glance(sim.addresses) == dict.fromkeys(sim.addresses, True)
     yield sim, nvidia, cards
     nvidia.close()

@@ -175,6 +175,7 @@ def test_the_request_file_shows_what_was_really_applied(node, sim):
     assert node.request_file(ref) == {
         "granted": True,
         "reason": "",
+        "message": "",
         "devices": [
             {
                 "name": MPS,
