@@ -84,7 +84,8 @@ class Specs:
             write_atomically(path, data, 0o644, durable=False)  # start-up writes them again
 
     def remove(self, uid: str) -> None:
-        self._path(uid).unlink(missing_ok=True)
+        if (path := self._path(uid)).exists():  # a read-only disk refuses even to remove what is not there
+            path.unlink(missing_ok=True)
         self._request_files.remove(uid)
 
     def remove_all_but(self, uids: Collection[str]) -> None:

@@ -99,7 +99,8 @@ class Ledger:
             return self._condition.wait_for(lambda: self.revision != revision, timeout)
 
     def _write_mark(self, uid: str, daemon_run: str) -> None:
-        write(f"{self._folder}/{uid}.complete", daemon_run.encode(), 0o644)
+        if self._complete.get(uid) != daemon_run:  # a repeated prepare needs no disk
+            write(f"{self._folder}/{uid}.complete", daemon_run.encode(), 0o644)
         self._complete[uid] = daemon_run
 
     def _unmark(self, uid: str) -> None:

@@ -134,6 +134,8 @@ class Store(Generic[R]):
     def keep_copy(self, key: str) -> None:
         """Keep an unreadable record for the operator, before it is replaced or deleted."""
         path = self._path(key)
+        if any(map(path.samefile, self._folder.glob(f"{key}.unreadable-*"))):  # on a full disk, tries repeat
+            return
         copy = path.with_suffix(f".unreadable-{time.time_ns()}")
         copy.hardlink_to(path)
         log.warning("The unreadable record is kept as %s", copy)

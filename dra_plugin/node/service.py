@@ -97,6 +97,7 @@ class Node:
         self._changed = changed
         self._now = now
         self._recovered = threading.Event()
+        self._obstacle = "an unreadable record is being rebuilt from the API server"  # until recovered
         self._in_offers: list[Watched] = []
         self._offered: _Offered = {}
         self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="read-ahead")
@@ -271,9 +272,7 @@ class Node:
                 subject = f"claim {ref}"
                 stack.enter_context(logs.about(ref))
                 if not self._recovered.wait(deadline.left):
-                    raise Refusal(
-                        Reason.UNAVAILABLE, "an unreadable record is being rebuilt from the API server"
-                    )
+                    raise Refusal(Reason.UNAVAILABLE, self._obstacle)
                 with self.parts.claim_locks.hold([ref.uid], deadline):
                     yield holdings
                 result = "success"
@@ -308,8 +307,15 @@ class Node:
                 log.error("No claim is served until the unreadable records are rebuilt: %s", error)
                 if loops.stopping.wait(pause):
                     return
-        # Numbers from an earlier boot could open another card.
-        parts.specs.remove_all_but({r.uid for r in parts.ledger.records() if parts.is_running(r)})
+        while True:
+            try:  # numbers from an earlier boot could open another card
+                parts.specs.remove_all_but({r.uid for r in parts.ledger.records() if parts.is_running(r)})
+                break
+            except OSError as error:
+                self._obstacle = f"the node could not remove a stale file: {error}"
+                log.error("No claim is served yet: %s", self._obstacle)
+                if loops.stopping.wait(pause):
+                    return
         self._recovered.set()
         self._changed()
         for slot in parts.inventory.slots():

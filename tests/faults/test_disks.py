@@ -90,7 +90,7 @@ def test_a_full_disk_fails_a_prepare_whole_and_stops_no_release(name, simulate, 
                 scene.assert_released()
 
 
-@pytest.mark.parametrize("folder", ["state"])
+@pytest.mark.parametrize("folder", FOLDERS)
 def test_a_read_only_disk_fails_a_prepare_whole(folder, simulate, tmp_path):
     with running("partition", simulate, tmp_path) as scene:
         with read_only(tmp_path / folder):
@@ -118,7 +118,7 @@ def test_a_release_that_a_read_only_disk_stops_keeps_its_devices_and_is_finished
         scene.assert_released()
 
 
-@pytest.mark.parametrize("spoil", [full, out_of_inodes])
+@pytest.mark.parametrize("spoil", [full, out_of_inodes, read_only])
 def test_a_start_on_bad_disks_serves_the_pods_that_run(spoil, simulate, tmp_path):
     with running("MPS share", simulate, tmp_path) as scene:
         scene.prepare(scene.ref)
@@ -132,7 +132,20 @@ def test_a_start_on_bad_disks_serves_the_pods_that_run(spoil, simulate, tmp_path
         scene.assert_released()
 
 
-@pytest.mark.parametrize("spoil", [out_of_inodes, read_only])
+def test_a_start_that_cannot_remove_a_stale_spec_serves_nothing_until_it_can(simulate, tmp_path, caplog):
+    with running("card", simulate, tmp_path, poll=0.02) as scene:
+        scene.stop()
+        (tmp_path / "cdi/gpu.deckhouse.io-claim_stale.json").write_text("{}")
+        with read_only(tmp_path / "cdi"):
+            scene.start(wait=False)
+            eventually(lambda: MESSAGES["read-only"] in caplog.text)
+            with pytest.raises(Refusal, match=f"Unavailable: .*{MESSAGES['read-only']}"):
+                scene.prepare(scene.ref, seconds=0.1)
+        scene.prepare(scene.ref)
+        scene.assert_prepared()
+
+
+@pytest.mark.parametrize("spoil", [full, out_of_inodes, read_only])
 def test_damaged_records_on_a_bad_disk_stop_no_start_and_are_not_lost(spoil, simulate, tmp_path, caplog):
     with running("second partition", simulate, tmp_path, poll=0.02) as scene:
         scene.prepare(scene.ref)

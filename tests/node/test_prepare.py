@@ -1,5 +1,3 @@
-import errno
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -201,20 +199,6 @@ def test_no_card_is_changed_for_a_claim_whose_driver_files_are_incomplete(node, 
     with pytest.raises(Refusal, match="nvidia-uvm"):
         node.hold("a", SMALL)
     assert (sim.changes(), node.records()) == ([], [])
-
-
-def test_with_a_full_disk_nothing_is_carved_and_release_still_works(node, sim, monkeypatch):
-    held = node.hold("held", SMALL)
-
-    def full(*args, **options):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    monkeypatch.setattr("dra_plugin.node.records.write_atomically", full)
-    with pytest.raises(Refusal, match="No space left on device"):
-        node.hold("new", f"{CARD}-mig-1g10gb-0")
-    assert layout(sim) == (True, [("1g.10gb", 6)])
-    node.unprepare(held)
-    node.assert_nothing_left()
 
 
 def test_a_slow_card_delays_no_other(node, sim):
