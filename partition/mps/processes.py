@@ -26,8 +26,8 @@ class Processes:
 
     def find(self) -> list[int]:
         for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-            if read_text(Path(f"/proc/{pid}/comm")) == _PROGRAMS and (birth := _birth(pid)):
-                mounts = read_text(Path(f"/proc/{pid}/mountinfo")) or ""
+            if read_text(f"/proc/{pid}/comm") == _PROGRAMS and (birth := _birth(pid)):
+                mounts = read_text(f"/proc/{pid}/mountinfo") or ""
                 if f" - tmpfs {self.mark} " in mounts:
                     self._births[pid] = birth
         return self._living()
@@ -58,7 +58,7 @@ class Processes:
 
 def _birth(pid: int) -> str | None:
     """The start time, which tells a process from a later one with its id. None once it has ended."""
-    fields = (read_text(Path(f"/proc/{pid}/stat")) or "").rpartition(")")[2].split()
+    fields = (read_text(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()
     # The main thread shows as a zombie while other threads still hold the files.
     if not fields or (fields[0] in "ZX" and int(fields[17]) <= 1):
         return None

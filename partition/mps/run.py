@@ -1,17 +1,20 @@
 """One run of a control daemon's process, from its start to its end."""
 
 import contextlib
-import json
+import marshal
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from partition.errors import HardwareError
 from partition.mps.control import Control, brief
 
-_POLL_S = 0.01
+_FIRST_PAUSE_S, _LAST_PAUSE_S = 0.002, 0.1
+_PACKAGES = str(Path(__file__).parents[2])
+_LAUNCH = "import sys; sys.path.append(sys.argv.pop(1)); from partition.mps.launch import main; main()"
 
 
 class Run:
@@ -19,16 +22,12 @@ class Run:
         self.control = control
         self.started = time.monotonic()
         self.ended = threading.Event()
-        plan = {
-            "command": [control.driver.control, *control.daemon_arguments()],
-            "environment": control.environment,
-            "mark": mark,
-            "nodes": [(node.path, node.major, node.minor) for node in control.driver.nodes],
-            "binds": control.binds,
-        }
+        command = [control.driver.control, *control.daemon_arguments()]
+        nodes = [(node.path, node.major, node.minor) for node in control.driver.nodes]
+        plan = marshal.dumps((command, control.environment, mark, nodes, control.binds))
         with control.folders.output.open("ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "partition.mps.launch", json.dumps(plan)],
+                [sys.executable, "-I", "-S", "-c", _LAUNCH, _PACKAGES, plan.hex()],
                 stdin=subprocess.PIPE,  # held open: in the foreground, the daemon exits at its end
                 stdout=output,
                 stderr=output,
@@ -38,14 +37,14 @@ class Run:
 
     def wait_until_ready(self, timeout_s: float) -> None:
         end = time.monotonic() + timeout_s
-        pause = _POLL_S
+        pause = _FIRST_PAUSE_S
         while not self.ended.wait(pause):
             try:
                 self.control.ping()
             except HardwareError as error:
                 if time.monotonic() > end:
                     raise HardwareError(self._with_last_words(str(error))) from None
-                pause = min(pause * 1.2, 10 * _POLL_S)
+                pause = min(pause * 1.1, _LAST_PAUSE_S)
             else:
                 self.control.apply_defaults()
                 return
