@@ -35,6 +35,8 @@ RUN python -m pip install --no-cache-dir --no-compile --root-user-action=ignore 
 FROM dependencies
 COPY --from=toolkit /artifacts/rpm/usr/bin/nvidia-cdi-hook /usr/bin/nvidia-cdi-hook
 COPY --from=hook /gpu-dra-limit-hook /usr/bin/gpu-dra-limit-hook
+# By default each of some forty threads may get a heap of its own, and none gives memory back.
+ENV MALLOC_ARENA_MAX=2
 ENTRYPOINT ["gpu-dra"]
 CMD ["serve"]
 COPY --from=build /out/usr/local /usr/local
