@@ -1,12 +1,13 @@
-"""Rebuilds unreadable claim records. Until then any card might be held, so none is handed out."""
+"""What must be put right at start before any card is handed out: unreadable records, and stale specs."""
 
 import contextlib
 import logging
+import threading
 from dataclasses import replace
 
 from dra_plugin.model.claims import ClaimRef, Json, fallbacks_of, holdings_of, name_in_pod
 from dra_plugin.model.holdings import Holding
-from dra_plugin.model.refusal import Refusal
+from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.model.terms import Policy
 from dra_plugin.model.usage import with_usage
 from dra_plugin.node.parts import Parts
@@ -15,8 +16,42 @@ from dra_plugin.threads import Deadline
 
 log = logging.getLogger(__name__)
 
+_ATTEMPT_S = 60.0
 
-def rebuild_unreadable(parts: Parts, deadline: Deadline) -> None:
+
+class Recovery:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._done = threading.Event()
+        self._obstacle = "an unreadable record is being rebuilt from the API server"
+
+    @property
+    def is_done(self) -> bool:
+        return self._done.is_set()
+
+    def wait(self, deadline: Deadline) -> None:
+        if not self._done.wait(deadline.left):
+            raise Refusal(Reason.UNAVAILABLE, self._obstacle)
+
+    def attempt(self) -> bool:
+        parts = self._parts
+        try:
+            if parts.ledger.unreadable:  # any card might be held
+                _rebuild_unreadable(parts, Deadline(_ATTEMPT_S))
+        except (Refusal, OSError) as error:
+            log.error("No claim is served until the unreadable records are rebuilt: %s", error)
+            return False
+        try:  # numbers from an earlier boot could open another card
+            parts.specs.remove_all_but({r.uid for r in parts.ledger.records() if parts.is_running(r)})
+        except OSError as error:
+            self._obstacle = f"the node could not remove a stale file: {error}"
+            log.error("No claim is served yet: %s", self._obstacle)
+            return False
+        self._done.set()
+        return True
+
+
+def _rebuild_unreadable(parts: Parts, deadline: Deadline) -> None:
     """The file's name gives the UID, and the claim its devices. What a vanished claim left on a card
     counts as foreign from here on: left alone while busy, replaced when idle and in the way."""
     uids = list(parts.ledger.unreadable)

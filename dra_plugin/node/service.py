@@ -16,11 +16,11 @@ from dra_plugin.model.claims import ClaimRef, Json, PreparedDevice, holdings_of,
 from dra_plugin.model.device_health import DeviceHealth
 from dra_plugin.model.faults import XidRules, describe
 from dra_plugin.model.holdings import Holding
-from dra_plugin.model.offers import CardOffers, offers_of
+from dra_plugin.model.offers import CardOffers
 from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.model.status import NodeStatus
 from dra_plugin.model.terms import Terms
-from dra_plugin.node.admission import Admission, Watched
+from dra_plugin.node.admission import Admission
 from dra_plugin.node.card_records import CardRecords
 from dra_plugin.node.cdi import Specs, cdi_id
 from dra_plugin.node.cluster import Cluster
@@ -34,13 +34,14 @@ from dra_plugin.node.inventory import Inventory
 from dra_plugin.node.ledger import Ledger
 from dra_plugin.node.locks import Locks
 from dra_plugin.node.monitors import Monitors
+from dra_plugin.node.offering import Offering
 from dra_plugin.node.parts import Parts
 from dra_plugin.node.phases import phase, timing_phases
 from dra_plugin.node.polling import Polling
 from dra_plugin.node.prepare import prepare
 from dra_plugin.node.rebinding import Rebinding
 from dra_plugin.node.records import ClaimRecord
-from dra_plugin.node.recovery import rebuild_unreadable
+from dra_plugin.node.recovery import Recovery
 from dra_plugin.node.release import release
 from dra_plugin.node.request_files import RequestFiles
 from dra_plugin.node.status import card_statuses
@@ -56,10 +57,7 @@ from partition.vfio.passthrough import Passthrough
 log = logging.getLogger(__name__)
 
 _POLLS_PER_HOUSEKEEPING = 3
-_RECOVERY_ATTEMPT_S = 60.0
 _READERS = 2
-
-_Offered = dict[str, tuple[tuple[object, ...], CardOffers]]  # by address, with what they were made from
 
 
 @dataclass(frozen=True)
@@ -96,17 +94,13 @@ class Node:
         self._host = host
         self._changed = changed
         self._now = now
-        self._recovered = threading.Event()
-        self._obstacle = "an unreadable record is being rebuilt from the API server"  # until recovered
-        self._in_offers: list[Watched] = []
-        self._offered: _Offered = {}
         self._readers = ThreadPoolExecutor(_READERS, thread_name_prefix="read-ahead")
         self.kept_house = threading.Event()  # the CDI specs have been rewritten since the start
         ledger = Ledger(settings.state_dir / "claims", changed)
         cards = CardRecords(settings.state_dir / "cards", host.boot_id(), offers_changed)
         health = HealthLog(cards, ledger, cluster, settings.xids)
-        self._withdrawals = Withdrawals(cluster, ledger)
-        inventory = Inventory(host, vendors, cards, health, passthrough, changed, self._withdrawals)
+        withdrawals = Withdrawals(cluster, ledger)
+        inventory = Inventory(host, vendors, cards, health, passthrough, changed, withdrawals)
         monitors = Monitors(host, cluster, passthrough, settings.pause_monitors)
         hardware = Hardware(
             host, inventory, ledger, cards, Rebinding(passthrough, inventory, cards), monitors
@@ -128,6 +122,8 @@ class Node:
             Locks("claim"),
             passthrough,
         )
+        self._offering = Offering(self.parts, withdrawals)
+        self._recovery = Recovery(self.parts)
 
     def start(self, loops: Loops) -> None:
         """Returns at once. Nothing on a card is destroyed that was not already being released."""
@@ -136,36 +132,11 @@ class Node:
 
     def offers(self, terms: Terms) -> list[CardOffers] | None:
         """None while too little is known: publishing then would take offers away, or unblock them."""
-        parts = self.parts
-        slots = parts.inventory.slots()
-        if not (
-            self._recovered.is_set() and parts.admission.is_synced and all(s.tried.is_set() for s in slots)
-        ):
-            return None
-        self._withdrawals.tell(set(filter(None, map(parts.inventory.withdrawal, slots))))
-        board, self._in_offers = parts.admission.judge(terms)
-        closed = parts.admission.closed_offers(board)
-        offered: _Offered = {}
-        for slot in slots:
-            if card := board.cards.get(slot.pci.address):
-                # The scheduler no longer counts an orphan, so its processes are as foreign ones.
-                seats = [
-                    seat
-                    for seat in board.seats(card.address)
-                    if seat.holding.offered_strategy or not parts.ledger.is_orphan(seat.holder.uid)
-                ]
-                in_service = not (slot.problem or slot.is_let_go or parts.hardware.is_stranded(card))
-                inputs = (card, in_service, seats, terms, closed, slot.faults)
-                last = self._offered.get(card.address)
-                # By identity too: equal readings can differ in their quotas' processes.
-                is_same = last and last[0][0] is card and last[0] == inputs
-                offered[card.address] = last if last and is_same else (inputs, offers_of(*inputs))
-        self._offered = offered
-        return [offers for _, offers in offered.values()]
+        return self._offering.offers(terms) if self._recovery.is_done else None
 
     def offers_published(self) -> None:
         """The API server has stored what `offers` last returned."""
-        self.parts.admission.note_published(self._in_offers)
+        self._offering.note_published()
 
     def health(self) -> list[DeviceHealth]:
         return health_report(self.parts)
@@ -271,8 +242,7 @@ class Node:
                 ref.check()
                 subject = f"claim {ref}"
                 stack.enter_context(logs.about(ref))
-                if not self._recovered.wait(deadline.left):
-                    raise Refusal(Reason.UNAVAILABLE, self._obstacle)
+                self._recovery.wait(deadline)
                 with self.parts.claim_locks.hold([ref.uid], deadline):
                     yield holdings
                 result = "success"
@@ -300,23 +270,9 @@ class Node:
     def _keep_house(self, loops: Loops) -> None:
         parts = self.parts
         pause = self._settings.poll_interval_s * _POLLS_PER_HOUSEKEEPING
-        while parts.ledger.unreadable:
-            try:
-                rebuild_unreadable(parts, Deadline(_RECOVERY_ATTEMPT_S))
-            except (Refusal, OSError) as error:
-                log.error("No claim is served until the unreadable records are rebuilt: %s", error)
-                if loops.stopping.wait(pause):
-                    return
-        while True:
-            try:  # numbers from an earlier boot could open another card
-                parts.specs.remove_all_but({r.uid for r in parts.ledger.records() if parts.is_running(r)})
-                break
-            except OSError as error:
-                self._obstacle = f"the node could not remove a stale file: {error}"
-                log.error("No claim is served yet: %s", self._obstacle)
-                if loops.stopping.wait(pause):
-                    return
-        self._recovered.set()
+        while not self._recovery.attempt():
+            if loops.stopping.wait(pause):
+                return
         self._changed()
         for slot in parts.inventory.slots():
             slot.tried.wait(pause)
