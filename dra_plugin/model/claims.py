@@ -13,6 +13,10 @@ from dra_plugin.model.refusal import Reason, Refusal, quoted
 
 Json = dict[str, Any]
 
+# Those of Kubernetes. An allocation has the entries of the claim and of its classes.
+_MAX_DEVICES = 32
+_MAX_CONFIGS = 64
+
 _UID = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,63}")
 _LABEL = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
@@ -50,6 +54,8 @@ def holdings_of(ref: ClaimRef, claim: Json | None, pool: str, keep: bool = False
         raise Refusal(Reason.CLAIM_GONE, f"claim {ref} was deleted, and another now has its name")
     if not all_results_of(claim):
         raise Refusal(Reason.CLAIM_GONE, f"claim {ref} has no device of {DRIVER} allocated")
+    if (count := len(all_results_of(claim))) > _MAX_DEVICES:
+        raise Refusal(Reason.INVALID_CONFIG, f"claim {ref} has {count} devices; the limit is {_MAX_DEVICES}")
     return tuple(_holding(result, pool, keep) for result in results_of(claim))
 
 
@@ -90,6 +96,11 @@ def still_holds(ref: ClaimRef, claim: Json | None, pool: str, holdings: Sequence
 def configs_of(claim: Json, holdings: Sequence[Holding]) -> dict[Holding, Config]:
     """The configuration of each holding that has one. Class entries come first; the last match wins whole."""
     entries = [e for e in _allocated(claim, "config") if e.get("opaque", {}).get("driver") == DRIVER]
+    if len(entries) > _MAX_CONFIGS:
+        raise Refusal(
+            Reason.INVALID_CONFIG,
+            f"the claim and its classes have {len(entries)} configurations; the limit is {_MAX_CONFIGS}",
+        )
     chosen: dict[Holding, Config] = {}
     for entry in sorted(entries, key=lambda entry: entry.get("source") != "FromClass"):
         named = entry.get("requests") or []

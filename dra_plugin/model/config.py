@@ -1,5 +1,7 @@
 """Parses a claim's opaque configuration. Every error names the field and what is allowed there."""
 
+import functools
+import json
 import re
 import typing
 from typing import Annotated, Any, Literal, Self
@@ -15,6 +17,8 @@ API_VERSION = "resource.gpu.deckhouse.io/v1alpha1"
 ONLY_MPS = "MIG device sharing supports only MPS strategy"
 _MAX_PROBLEMS = 5
 _MAX_DEPTH = 8
+_TOO_DEEP = f"parameters: nested more than {_MAX_DEPTH} deep"
+_MAX_LENGTH = 10 * 1024  # as in Kubernetes, which checks it only after the mutating webhook
 
 
 def _percent(value: object) -> int:
@@ -108,6 +112,29 @@ _KINDS: dict[str, type[Config]] = {kind.__name__: kind for kind in typing.get_ar
 
 
 def parse_config(parameters: object) -> Config:
+    try:
+        text = json.dumps(parameters, separators=(",", ":"), ensure_ascii=False)
+    except RecursionError:
+        raise _invalid(_TOO_DEEP) from None
+    if len(text) > _MAX_LENGTH:
+        raise _invalid(f"parameters: {len(text)} characters of JSON; the limit is {_MAX_LENGTH}")
+    if isinstance(outcome := _config_or_problem(text), str):
+        raise _invalid(outcome)
+    return outcome
+
+
+# One claim's entries are read for each of its requests, and a refused claim's at each verdict on any other.
+@functools.lru_cache(maxsize=64)
+def _config_or_problem(text: str) -> Config | str:
+    try:
+        return _parse(json.loads(text))
+    except RecursionError:
+        return _TOO_DEEP
+    except Refusal as refusal:
+        return refusal.message
+
+
+def _parse(parameters: object) -> Config:
     level = [parameters]
     for _ in range(_MAX_DEPTH):
         nested = (
@@ -117,7 +144,7 @@ def parse_config(parameters: object) -> Config:
         )
         level = [child for children in nested for child in children]
     if level:
-        raise _invalid(f"parameters: nested more than {_MAX_DEPTH} deep")
+        raise _invalid(_TOO_DEEP)
     if not isinstance(parameters, dict):
         raise _invalid(f"parameters: {quoted(parameters)} is not an object with apiVersion and kind")
     fields = dict(parameters)
