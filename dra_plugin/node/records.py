@@ -157,4 +157,13 @@ class Store(Generic[R]):
             raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
         if record.key != path.stem:
             raise ValueError(f"it is the record of {quoted(record.key)}")
+        if isinstance(record, CardRecord) and not _is_coherent(record):
+            raise ValueError("its description of the card contradicts itself")
         return record
+
+
+def _is_coherent(record: CardRecord) -> bool:
+    if (card := record.description) is None:
+        return True
+    placements = (*card.partitions, *(instance.placement for instance in card.instances))
+    return card.address == record.address and all(p.uses.keys() <= card.budget.keys() for p in placements)

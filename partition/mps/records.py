@@ -8,6 +8,7 @@ from pathlib import Path
 from partition.mps.client import DaemonSpec
 
 _VERSION = 1
+_MAX_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ def save(path: Path, record: Record) -> None:
 def load(path: Path) -> Record:
     """Ignores unknown fields. Raises ValueError for a record that is damaged or of another version."""
     try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it is larger than {_MAX_BYTES} bytes")
         data = json.loads(path.read_bytes())
         if data["version"] != _VERSION:
             raise ValueError(f"it has version {data['version']!r}, not {_VERSION}")
@@ -38,5 +41,5 @@ def load(path: Path) -> Record:
             int(data.get("restarts", 0)),
             str(data.get("last_failure", "")),
         )
-    except (OSError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(repr(error)) from None

@@ -11,11 +11,16 @@ from hypothesis import strategies as st
 from dra_plugin.model.claims import holdings_of, name_in_pod
 from dra_plugin.model.config import parse_config
 from dra_plugin.model.offers import offers_of
+from dra_plugin.model.physical_gpu import physical_gpu
 from dra_plugin.model.refusal import Reason, Refusal
 from dra_plugin.model.rules import Board
+from dra_plugin.model.slices import slice_contents
+from dra_plugin.model.status import card_status
 from dra_plugin.model.terms import Layout, Policy, Terms
 from dra_plugin.model.usage import with_usage
-from dra_plugin.node.records import ClaimRecord, Store
+from dra_plugin.node.records import CardRecord, ClaimRecord, Store
+from partition.mps import records as daemon_records
+from partition.mps.client import DaemonSpec
 from tests.support.any_input import TEXT, assert_one_short_line, damaged, mutated, outcomes
 from tests.support.claims import CARD, DRIVER, POOL, allocated, config, parameters, result, share
 
@@ -141,3 +146,50 @@ def test_any_claim_record_is_unreadable_or_can_be_published(card, tmp_path, pyte
         return record is None
 
     assert outcomes(pytestconfig, check, contents(sample.read_bytes())) == {True, False}
+
+
+def test_any_card_record_is_unreadable_or_can_be_published(tmp_path, pytestconfig):
+    (sample,) = RECORDS.glob("cards/*.json")
+
+    def check(content):
+        record = reopened(tmp_path, CardRecord, sample.name, content)
+        if record and (card := record.description):
+            offers = offers_of(card, True, [], TERMS, faults=record.condition.faults)
+            assert bool(slice_contents([offers], TERMS.layout)) == bool(offers.offers)
+            assert physical_gpu(POOL, "uid", card_status(card.address, card.vendor, card.pci, card), TERMS)
+        return record is None
+
+    assert outcomes(pytestconfig, check, contents(sample.read_bytes())) == {True, False}
+
+
+def test_any_daemon_record_is_unreadable_or_whole(tmp_path, pytestconfig):
+    path = tmp_path / "daemon.json"
+    spec = DaemonSpec("a1", ("GPU-1", "MIG-2"), 50, (1024, None))
+    daemon_records.save(path, daemon_records.Record("boot", spec, "run", 2, "it ended"))
+
+    def check(content):
+        path.write_bytes(content)
+        try:
+            record = daemon_records.load(path)
+        except ValueError:
+            return "unreadable"
+        daemon_records.save(path, record)
+        assert daemon_records.load(path) == record
+        return "read"
+
+    assert outcomes(pytestconfig, check, contents(path.read_bytes())) == {"unreadable", "read"}
+
+
+def test_a_card_record_whose_partition_uses_what_the_card_lacks_is_unreadable(tmp_path):
+    (sample,) = RECORDS.glob("cards/*.json")
+    content = sample.read_bytes().replace(b'"unit-0": 1, "unit-1"', b'"unit-0": 1, "unit-3"')
+    assert reopened(tmp_path, CardRecord, sample.name, content) is None
+
+
+@pytest.mark.parametrize(
+    "more", ['"restarts": 1e999', f'"x": {"[" * 5000}', f'"x": "{" " * 2**20}"'], ids=len
+)
+def test_a_daemon_record_beyond_a_limit_is_unreadable(tmp_path, more):
+    (path := tmp_path / "daemon.json").write_text(f'{{"version": 1, "boot_id": "b", "spec": null, {more}}}')
+    with pytest.raises(ValueError, match=r"OverflowError|RecursionError|larger than"):
+        daemon_records.load(path)
