@@ -13,7 +13,13 @@ from dra_plugin.control.known_classes import (
     names_driver,
     our_entries,
 )
-from dra_plugin.control.optional import can_fall_back, is_fallback, options_of, with_fallbacks
+from dra_plugin.control.optional import (
+    MAX_SUBREQUESTS,
+    can_fall_back,
+    is_fallback,
+    options_of,
+    with_fallbacks,
+)
 from dra_plugin.model.claims import Json
 from dra_plugin.model.config import MigDeviceConfig, VfioDeviceConfig, parse_config
 from dra_plugin.model.names import DRIVER, MEMORY, SHARE_PERCENT, Strategy
@@ -21,6 +27,7 @@ from dra_plugin.model.quantity import parse_bytes
 from dra_plugin.model.refusal import Refusal, quoted
 
 _MAX_SELECTORS = 32
+_MAX_ENTRIES = 32
 _SMALL_UNITS = {"m": "e-3", "u": "e-6", "n": "e-9"}
 
 
@@ -44,6 +51,14 @@ def check_claim(spec: Json, path: str, classes: Classes) -> None:
         known = classes.find(request.get("deviceClassName", ""))
         if known and known.is_generated:
             _check_against_class(request, known, _own_parameters(devices, names), f"{path}.devices.{field}")
+
+
+def is_oversized(claim: Json) -> bool:
+    """Kubernetes refuses such a claim, but only after the mutating webhook has worked through it."""
+    devices = claim["spec"].get("devices") or {}
+    if any(len(devices.get(part) or ()) > _MAX_ENTRIES for part in ("requests", "constraints", "config")):
+        return True
+    return any(len(options_of(request)) > MAX_SUBREQUESTS for request in devices.get("requests") or ())
 
 
 def steer_claim(claim: Json, namespace: str, classes: Classes) -> None:

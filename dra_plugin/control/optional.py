@@ -17,7 +17,7 @@ MODE = f"{DRIVER}/mode"
 MODE_FIELD = f"metadata.annotations[{quoted(MODE)}]"
 
 _ASKED = "asked"
-_MAX_SUBREQUESTS = 8
+MAX_SUBREQUESTS = 8
 _MAX_NAMED_REQUESTS = 32
 _LOOKUP_S = 2.0
 
@@ -66,9 +66,7 @@ def is_fallback(option: Json) -> bool:
 
 def can_fall_back(request: Json) -> bool:
     options = options_of(request)
-    return len(options) < _MAX_SUBREQUESTS and not any(
-        is_fallback(o) or o.get("adminAccess") for o in options
-    )
+    return len(options) < MAX_SUBREQUESTS and not any(is_fallback(o) or o.get("adminAccess") for o in options)
 
 
 def with_fallbacks(
@@ -112,7 +110,7 @@ def _with_fallback(request: Json) -> Json:
         {"name": _ASKED} | {key: value for key, value in request["exactly"].items() if key != "adminAccess"}
     ]
     taken = {option.get("name") for option in options}
-    names = (NO_GPU, *(f"{NO_GPU}-{n}" for n in range(2, _MAX_SUBREQUESTS + 1)))
+    names = (NO_GPU, *(f"{NO_GPU}-{n}" for n in range(2, MAX_SUBREQUESTS + 1)))
     fallback = {"name": next(n for n in names if n not in taken), "deviceClassName": NO_GPU_CLASS, "count": 1}
     rest = {key: value for key, value in request.items() if key != "exactly"}
     return rest | {"firstAvailable": [*options, fallback]}

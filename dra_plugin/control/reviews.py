@@ -10,7 +10,14 @@ from http import HTTPStatus
 from dra_plugin.control import metrics
 from dra_plugin.control.aliases import check_aliases
 from dra_plugin.control.asks import read_asks
-from dra_plugin.control.claim_review import add_fallbacks, check_claim, check_config, needs_card, steer_claim
+from dra_plugin.control.claim_review import (
+    add_fallbacks,
+    check_claim,
+    check_config,
+    is_oversized,
+    needs_card,
+    steer_claim,
+)
 from dra_plugin.control.denial import Denial
 from dra_plugin.control.fractions import Kai
 from dra_plugin.control.gpu_class import parse_spec
@@ -70,7 +77,7 @@ class Reviewer:
         after, warnings = json.loads(json.dumps(before)), []
         if review in ("pods", "aliases"):
             warnings = self._complete_pod(after, namespace, takes_aliases=review == "aliases")
-        else:
+        elif not is_oversized(after):
             self._complete_claim(after, namespace)
         answer: Json = {"warnings": warnings} if warnings else {}
         if patch := list(_difference(before, after, "")):

@@ -36,7 +36,7 @@ class Rounds:
                 due = self._work()
                 backoff.reset()
             except ApiError as error:
-                due = backoff.next()
+                due = backoff.next(error)
                 if error.status != HTTPStatus.CONFLICT:  # the other replica was first
                     self._errors.inc()
                     log.warning("The %s are not up to date yet: %s", self._name, error)
