@@ -113,9 +113,11 @@ def go_on(scene, sequel, disk):
         scene.assert_prepared()
     if sequel == "deletion":  # and the kubelet never calls again
         claim = claims.pop(ref.name)
+        scene.watch()
         scene.keep_house()
         scene.keep_house(after=GRACE_S)
         claims[ref.name] = claim
+        scene.watch()
     else:
         scene.unprepare(ref)
     scene.assert_released()
@@ -124,6 +126,7 @@ def go_on(scene, sequel, disk):
 @pytest.mark.parametrize("name", kinds())
 def test_cards_specs_and_records_agree_after_a_kill_at_any_point(name, simulate, tmp_path, request):
     with running(name, simulate, tmp_path) as scene:
+        scene.watch()
         points, changed = points_of(scene), scene.changed_cards()
         is_soak = request.config.getoption("--soak")
         cases = list(itertools.product(points, SEQUELS) if is_soak else sample(points, name))

@@ -18,8 +18,8 @@ import pytest
 from partition.worker import Worker
 
 # Dying after one of these is the same as dying before it.
-_READINGS = {"examine", "queued_events", "is_persistent", "partition_uuid", "start", "holders", "suspects"}
-_BACKGROUND = ("card", "housekeeping")
+_READINGS = {"examine", "glance", "is_persistent", "partition_uuid", "start", "holders", "suspects"}
+_BACKGROUND = ("card", "housekeeping", "read-ahead")
 
 
 class Killed(BaseException):
@@ -104,6 +104,8 @@ class Killer:
         return self._file_effect("open", file, dir_fd=dir_fd)
 
     def _worker_call(self, _worker, function, *args, **_):
+        if function == "queued_events":  # an old worker is ended after this, as a kill would end it
+            return None
         if function in _READINGS:
             return ""
         subject = args[0].pci.address if args and hasattr(args[0], "pci") else " ".join(map(str, args))
