@@ -85,6 +85,22 @@ def test_quotas_of_one_size_are_told_apart_after_a_restart(node):
     assert node.report()["sgpus"] == [kept]
 
 
+def test_a_release_removes_the_unnamed_quota_that_a_failed_prepare_could_not(node):
+    ref = node.allocate("cut", node.quota(25))
+    library = node.root / metax.LIBRARY
+    with ThreadPoolExecutor() as pool, metax.hold(node.root, "mxSmlSetSgpuAlias") as held:
+        preparing = pool.submit(node.prepare, ref)
+        held.wait_reached()
+        library.rename(library.with_name("away"))
+        (worker,) = node.workers()
+        os.kill(int(worker), signal.SIGKILL)
+        assert isinstance(preparing.exception(30), Refusal)
+    library.with_name("away").rename(library)
+    assert node.layout() == (True, [(25, 16384)])
+    node.unprepare(ref)
+    node.assert_nothing_left()
+
+
 def test_a_worker_that_dies_before_naming_leaves_one_quota(node):
     ref = node.allocate("cut", node.quota(25))
     with ThreadPoolExecutor() as pool:
