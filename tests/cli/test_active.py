@@ -4,6 +4,7 @@ import pytest
 
 from dra_plugin.cli.active import Active
 from dra_plugin.cli.main import build_parser
+from dra_plugin.node.polling import Polling
 from dra_plugin.threads import Loops
 
 
@@ -16,7 +17,7 @@ def test_the_cards_of_ignored_vendors_are_left_alone(simulate, tmp_path, ignored
     active = Active(build_parser().parse_args(flags), None, lambda: None)
     inventory = active.node.parts.inventory
     try:
-        inventory.start(loops, 3600)
+        Polling(inventory, loops, 3600).start()
         assert all(slot.tried.wait(30) for slot in inventory.slots())
         assert [card.vendor for card in active.node.status().cards] == left
     finally:
