@@ -1,4 +1,4 @@
-"""The flags of `gpu-dra`'s commands. Each can also be set as GPU_DRA_<FLAG>."""
+"""The flags of the plugin, the supervisor and the controller. Each can also be set as GPU_DRA_<FLAG>."""
 
 import argparse
 import functools

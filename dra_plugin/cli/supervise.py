@@ -9,13 +9,13 @@ import fcntl
 import itertools
 import logging
 import os
-import signal
 import threading
 from pathlib import Path
 
 from dra_plugin import __version__, logs
+from dra_plugin.cli.signals import stop_on_signals
+from dra_plugin.host_options import host_of
 from dra_plugin.model.names import DRIVER
-from partition.host import Host
 from partition.mps.client import SOCKET_NAME
 from partition.mps.fleet import Fleet
 from partition.mps.keeper import Settings
@@ -29,10 +29,7 @@ _LOCK_RETRY_S = 0.2
 def supervise(options: argparse.Namespace) -> int:
     logs.configure(options.log_level, options.log_format)
     os.umask(0o022)
-    stopping = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        # In a thread: a handler that interrupts this one inside the event's lock would wait for ever.
-        signal.signal(number, lambda *_: threading.Thread(target=stopping.set).start())
+    stopping = stop_on_signals()
     log.info("The MPS supervisor of gpu-dra %s is starting", __version__)
     state_dir = options.kubelet_root / "plugins" / DRIVER
     try:
@@ -48,8 +45,7 @@ def supervise(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace, socket: Path, stopping: threading.Event) -> None:
-    host = Host(options.host_root, str(options.driver_root), str(options.sys_root), str(options.proc_root))
-    fleet = Fleet(Settings(host, options.mps_dir, options.mps_shm_size))
+    fleet = Fleet(Settings(host_of(options), options.mps_dir, options.mps_shm_size))
     socket.unlink(missing_ok=True)
     try:
         fleet.restore()

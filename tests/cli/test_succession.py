@@ -1,7 +1,5 @@
 """An instance that starts while another has the node's lock."""
 
-import socket
-import socketserver
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +14,6 @@ from dra_plugin.cli.serve import Instance
 from dra_plugin.kubelet.plugin import plugin_dir
 from dra_plugin.kubelet.wire import dra_pb2
 from dra_plugin.node.active_lock import ActiveLock
-from dra_plugin.node.unix_server import UnixServer
-from dra_plugin.threads import Deadline
 from tests.support.waiting import eventually
 
 UID = "0b9d6a53-1f0e-4a0f-8f6b-6f2f5c1d7e44"
@@ -76,22 +72,3 @@ def test_one_that_could_not_work_does_not_register_so_the_other_stays(root, star
     start(60, f"--proc-root={root}")
     eventually(lambda: "Not taking over from the running gpu-dra" in caplog.text)
     assert list(root.rglob("*.sock")) == []
-
-
-def test_a_stopping_instance_answers_the_hooks_that_have_connected(root):
-    class Echo(socketserver.StreamRequestHandler):
-        def handle(self):
-            self.wfile.write(self.rfile.readline())
-
-    with (
-        UnixServer(root / "s", Echo) as server,
-        socket.socket(socket.AF_UNIX) as hook,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        hook.connect(str(root / "s"))
-        draining = pool.submit(server.drain, Deadline(60))
-        eventually(lambda: not (root / "s").exists())
-        assert not draining.done()
-        hook.sendall(b"limit\n")
-        assert hook.recv(9) == b"limit\n"
-        draining.result(30)

@@ -21,32 +21,14 @@ from partition.host import Host
 from partition.mps.fleet import Fleet
 from partition.mps.keeper import Settings
 from partition.mps.server import listen
-from tests.commands.api_server import serving
+from tests.commands.checks import CONFIG, DROP_IN, IMPORTS, PCI, expect, process, write
+from tests.support.api_server import serving
 from tests.support.claims import DRIVER
 from tests.support.lab import CHECKOUT
 from tests.support.machine import host_of
 
-PCI = "0000:3b:00.0"
 CRI_1, CRI_2 = '[plugins."io.containerd.grpc.v1.cri"]\n', "[plugins.'io.containerd.cri.v1.runtime']\n"
 ON, OFF = "enable_cdi = true\n", "enable_cdi = false\n"
-CONFIG, DROP_IN = "etc/containerd/config.toml", "etc/containerd/conf.d/a.toml"
-IMPORTS = 'imports = ["conf.d/*.toml"]\n'
-
-
-def expect(check, result, *words):
-    text = " ".join((check.message, check.remedy, *check.details))
-    assert (check.result, [word for word in words if word not in text]) == (result, []), text
-    assert check.remedy or result not in ("fault", "warning")
-
-
-def write(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-
-
-def process(pid, *command):
-    return {f"proc/{pid}/comm": command[0], f"proc/{pid}/cmdline": "\0".join(command) + "\0"}
 
 
 @pytest.fixture
@@ -275,7 +257,7 @@ def test_the_exit_status_tells_a_fault_from_a_check_that_was_not_made(simulate, 
         assert [check["name"] for check in checks if f"| `{check['name']}` |" not in manual] == []
         return done.status, {c["name"]: c["result"] for c in checks if c["result"] in ("fault", "unknown")}
 
-    with serving(kubeconfig, answers) as seen:
+    with serving(kubeconfig, answers) as server:
         assert doctor("--kubeconfig", kubeconfig) == (1, {"plugin": "fault"})
         serve_status(state, lambda: reading_of(status_of(card)).status)
         assert doctor("--kubeconfig", kubeconfig) == (0, {})
@@ -285,4 +267,4 @@ def test_the_exit_status_tells_a_fault_from_a_check_that_was_not_made(simulate, 
             3,
             dict.fromkeys(("cdi", "slices", "grants", "feature-gates", "scheduler"), "unknown"),
         )
-    assert [call for call in seen if not (call.startswith("GET") or call.endswith("?dryRun=All"))] == []
+    assert {r.query.get("dryRun") for r in server.requests if r.method != "GET"} == {"All"}

@@ -6,8 +6,8 @@ import pytest
 
 from dra_plugin.model.faults import Cause, Fault
 from dra_plugin.model.terms import Layout
-from tests.commands.api_server import serving
 from tests.commands.world import UNSCHEDULABLE, World
+from tests.support.api_server import serving
 from tests.support.claims import DRIVER, POOL, result, share
 from tests.support.manifests import GPU, WHOLE, container, has, mig, request, shared
 

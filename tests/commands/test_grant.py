@@ -9,7 +9,7 @@ import pytest
 from dra_plugin.cli.main import build_parser
 from dra_plugin.commands.grants import command
 from dra_plugin.kube.api import GPU_GRANTS, PHYSICAL_GPUS, Api
-from tests.commands.api_server import answering
+from tests.support.api_server import answering
 
 A, B, GONE = "n1-gpu-0000-3b-00-0", "n1-gpu-0000-5e-00-0", "old-gpu-0000-3b-00-0"
 

@@ -7,7 +7,7 @@ import pytest
 from dra_plugin.commands.doctor.visible_devices import visible_devices
 from dra_plugin.model.status import card_status
 from partition.host import Host
-from tests.commands.test_doctor import CONFIG, DROP_IN, IMPORTS, PCI, expect, process, write
+from tests.commands.checks import CONFIG, DROP_IN, IMPORTS, PCI, expect, process, write
 
 CARDS = [card_status(PCI, "nvidia", None, None)]
 OLD, NEW, CRIO = "containerd://1.7.24", "containerd://2.1.0", "cri-o://1.34.0"

@@ -8,7 +8,7 @@ from dra_plugin.control.aliases import alias_state, aliases_of
 from dra_plugin.control.conditions import ready_condition
 from dra_plugin.control.known_classes import KnownClass
 from dra_plugin.model.names import profile_slug
-from tests.control.test_pods import container, given, pod
+from tests.control.objects import container, given, pod
 from tests.support.by_name import gpu_class
 
 GPU, MIG = "nvidia.com/gpu", "nvidia.com/mig-1g.10gb"

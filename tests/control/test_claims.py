@@ -7,14 +7,11 @@ import pytest
 
 from dra_plugin.control import cel
 from dra_plugin.control.known_classes import KnownClass
+from tests.control.objects import of
 from tests.support.manifests import claim, opaque, request
 
 GRANTED, STEERING = cel.granted_to("team"), cel.not_held_by_others("team")
 SLICED = {"strategy": "TimeSlicing"}
-
-
-def of(name, **capacity):
-    return request(None, deviceClassName=name, capacity={"requests": capacity})
 
 
 def template(item):

@@ -8,8 +8,7 @@ from dra_plugin.control.grant_keeper import GrantKeeper
 from dra_plugin.control.not_granted import NotGranted
 from dra_plugin.kube.api import GPU_GRANTS, PHYSICAL_GPUS, ApiError
 from dra_plugin.model.names import NO_GPU_CLASS
-from tests.control.test_claims import of
-from tests.control.test_pods import container, pod
+from tests.control.objects import container, of, pod
 from tests.support.manifests import claim
 
 A, B = "node-gpu-0000-17-00-0", "node-gpu-0000-2a-00-0"

@@ -6,10 +6,10 @@ from dra_plugin.control import cel
 from dra_plugin.control.asks import Ask, read_asks
 from dra_plugin.control.known_classes import KnownClass
 from dra_plugin.model.names import NO_GPU_CLASS
-from tests.control.test_claims import GRANTED, of
-from tests.control.test_pods import container, given, pod
+from tests.control.objects import container, given, of, pod
 from tests.support.manifests import claim, opaque
 
+GRANTED = cel.granted_to("team")
 MODE = "gpu.deckhouse.io/mode"
 OPTIONAL = {MODE: "optional"}
 FALLBACK = {"name": "no-gpu", "deviceClassName": NO_GPU_CLASS, "count": 1}

@@ -8,36 +8,10 @@ import pytest
 
 from dra_plugin.control.asks import ANNOTATION, Ask, read_asks
 from dra_plugin.control.fractions import Kai
+from tests.control.objects import container, given, pod
 
 APP = "nvidia.com/container.app."
 PORTION = "kai.scheduler/container.app.gpu-memory.portion.limit"
-
-
-def container(name, *parts, sidecar=False, **amounts):
-    listed = {f"gpu.deckhouse.io/{key.replace('_', '-')}": str(n) for key, n in amounts.items()}
-    resources = {part: {"cpu": "1"} | listed for part in parts or ("limits", "requests")}
-    return {"name": name, "resources": resources} | ({"restartPolicy": "Always"} if sidecar else {})
-
-
-def pod(*containers, init=(), annotations=None, **spec):
-    metadata = {"generateName": "job-"} | ({"annotations": annotations} if annotations else {})
-    spec |= {"containers": list(containers or [container("app"), container("other")])}
-    return {
-        "kind": "Pod",
-        "metadata": metadata,
-        "spec": spec | ({"initContainers": list(init)} if init else {}),
-    }
-
-
-def given(stored):
-    """Each container's claims, with what each asks for."""
-    asks, spec = read_asks(stored), stored["spec"]
-    found = {}
-    for each in spec["containers"] + spec.get("initContainers", []):
-        assert "deckhouse" not in json.dumps(each)
-        if names := [claim["name"] for claim in each["resources"].get("claims", [])]:
-            found[each["name"]] = {name: asks[name].stored() for name in names}
-    return found
 
 
 @pytest.mark.parametrize("parts", [("limits",), ("requests",), ("limits", "requests")])

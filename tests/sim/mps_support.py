@@ -2,25 +2,18 @@
 
 import json
 import subprocess
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from hack.sim import Simulator
+from tests.support.waiting import eventually
 
 CONTROL = "usr/bin/nvidia-cuda-mps-control"
 R615 = "615.20.01"
 Process = subprocess.Popen[str]
 Result = subprocess.CompletedProcess[str]
-
-
-def eventually(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 10
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def daemons(sim: Simulator) -> list[int]:

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from hack.sim import Simulator
-from tests.sim.mps_support import CONTROL, MakeMps, daemons, eventually, first_line
+from tests.sim.mps_support import CONTROL, MakeMps, daemons, first_line
 from tests.sim.support import FIRST, IN_USE, SECOND, Connect, Create, refused, smi
+from tests.support.waiting import eventually
 
 UNSHARE, CHROOT = (shutil.which(name) or name for name in ("unshare", "chroot"))
 

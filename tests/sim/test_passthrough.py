@@ -3,7 +3,6 @@
 import errno
 import os
 import subprocess
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 from hack.sim import MODELS, SimError, Simulator
 from tests.sim import support
 from tests.sim.support import FIRST, SECOND, Connect, Create, majors, refused, run
+from tests.support.waiting import eventually
 
 VARIANT = "nvgrace_gpu_vfio_pci"
 
@@ -39,13 +39,6 @@ def move(sim: Simulator, override: str, address: str = FIRST) -> str | None:
         unbind(sim, address)
     probe(sim, address)
     return sim.driver_of(address)
-
-
-def wait_for(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def number(dev: Path) -> int:
@@ -208,7 +201,7 @@ def test_an_unbind_hangs_for_each_holder(sim: Simulator, pool: ThreadPoolExecuto
     def hangs_until(holder: str, let_go: Callable[[], object]) -> None:
         before = len(sim.report()["harm"])
         write = pool.submit(unbind, sim)
-        wait_for(lambda: len(sim.report()["harm"]) > before)
+        eventually(lambda: len(sim.report()["harm"]) > before)
         assert sim.report()["harm"][-1].endswith(f"held by {holder}")
         assert sim.driver_of(FIRST) is None
         assert not write.done()
@@ -252,7 +245,7 @@ def test_the_kernel_leaves_nothing_behind_a_hanging_write(create: Create, pool: 
     sim.set_monitor(FIRST, True)
     with sim.kernel():
         write = pool.submit(unbind, sim)
-        wait_for(lambda: sim.report()["harm"])
+        eventually(lambda: sim.report()["harm"])
     assert isinstance(write.exception(), OSError)
     assert str(sim.root) not in Path("/proc/self/mountinfo").read_text()
     sim.reboot()

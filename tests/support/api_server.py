@@ -26,6 +26,8 @@ class Request:
     query: dict
     body: object
     time: float
+    method: str
+    path: str
 
 
 @dataclass
@@ -52,7 +54,7 @@ DROP, HANG = "drop the connection", "send nothing"
 class ApiServer:
     """`fault` is asked about each request, and returns None or one of the above."""
 
-    def __init__(self, kubeconfig):
+    def __init__(self, kubeconfig, namespace=None):
         self.kubeconfig = str(kubeconfig)
         self.fault = lambda request: None
         self.requests = []
@@ -65,7 +67,8 @@ class ApiServer:
         self._server, self._port = None, 0
         self.start()
         cluster = {"name": "c", "cluster": {"server": f"http://127.0.0.1:{self._port}"}}
-        context = {"name": "c", "context": {"cluster": "c"}}
+        context = {"name": "c", "context": {"cluster": "c", "namespace": namespace}}
+        kubeconfig.parent.mkdir(parents=True, exist_ok=True)
         kubeconfig.write_bytes(
             encoded({"clusters": [cluster], "contexts": [context], "current-context": "c"})
         )
@@ -206,7 +209,7 @@ class _Handler(BaseHTTPRequestHandler):
         resource, name = (parts[-1], "") if parts[-1] in RESOURCES else parts[-2:]
         verb = self.command if name or self.command != "GET" else "WATCH" if "watch" in query else "LIST"
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
-        request = Request(verb, resource, name, query, body, time.monotonic())
+        request = Request(verb, resource, name, query, body, time.monotonic(), self.command, url.path)
         owner.requests.append(request)
         answer = owner.fault(request)
         if answer is None and verb == "WATCH":
@@ -248,6 +251,32 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+@contextlib.contextmanager
+def answering(kubeconfig, respond, namespace=None):
+    """Stores nothing: `respond` is given one request at a time, and returns an object or a status."""
+    server, lock = ApiServer(kubeconfig, namespace), threading.Lock()
+
+    def answer(request):
+        with lock:
+            found = respond(request.method, request.path, request.body)
+            return Refuse(found) if isinstance(found, int) else Raw(encoded(found))
+
+    server.fault = answer
+    try:
+        yield server
+    finally:
+        server.stop()
+
+
+def serving(kubeconfig, answers, namespace=None):
+    """The answers are by path. A POST is echoed, as a dry run with every gate on is."""
+
+    def respond(method, path, body):
+        return answers.get("POST", body) if method == "POST" else answers.get(path, 404)
+
+    return answering(kubeconfig, respond, namespace)
 
 
 def at_first(times, fault, verb, resource):

@@ -1,0 +1,70 @@
+"""The arguments of the commands that people run: list, doctor, explain, grant and revoke."""
+
+import argparse
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from dra_plugin.cli.options import add_host_options, add_option
+from dra_plugin.model.terms import parse_kinds, parse_switch
+
+_KUBECONFIG = "a kubeconfig file; else $KUBECONFIG, ~/.kube/config or the pod's service account"
+
+
+def add_node_options(parser: argparse.ArgumentParser) -> None:
+    name = _matching(r"([a-z0-9][a-z0-9.-]{0,252})?", "a Node's name")
+    add_option(parser, "node-name", name, "", "the name of this Node; else the plugin's, or the host's")
+    add_host_options(parser)
+
+
+def add_doctor_options(parser: argparse.ArgumentParser) -> None:
+    add_node_options(parser)
+    option = functools.partial(add_option, parser)
+    switch = functools.partial(add_option, parser, nargs="?", const="true")
+    option("kubeconfig", str, None, _KUBECONFIG)
+    option(
+        "cdi-dir",
+        lambda text: Path(_matching("/.*", "an absolute path")(text)),
+        "/var/run/cdi",
+        "as for serve",
+    )
+    option("offers", parse_kinds, "all", "as for serve")
+    for flag in ("vfio", "vfio-allow-virtual-machines", "evict-on-failure"):
+        switch(flag, parse_switch, "false", "as for serve")
+
+
+def add_explain_options(parser: argparse.ArgumentParser) -> None:
+    pod = _matching(r"[a-z0-9][a-z0-9.-]{0,252}", "a pod's name")
+    parser.add_argument(
+        "pod", metavar="POD", type=lambda text: pod(text.removeprefix("pod/")), help="its name"
+    )
+    namespace = _matching(r"[a-z0-9][a-z0-9-]{0,62}", "a namespace's name")
+    parser.add_argument(
+        "-n", "--namespace", type=namespace, help="the pod's; else that of the current context"
+    )
+    add_option(parser, "kubeconfig", str, None, _KUBECONFIG)
+
+
+def add_grant_options(parser: argparse.ArgumentParser, exclusive: str) -> None:
+    namespace = _matching(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "a namespace's name")
+    parser.add_argument("namespace", metavar="NAMESPACE", type=namespace, help="its name")
+    parser.add_argument(
+        "--device",
+        metavar="CARD",
+        type=_matching(r".{1,300}", "a card's name"),
+        action="append",
+        required=True,
+        help="a PhysicalGPU's name, or its card's UUID; may be repeated",
+    )
+    parser.add_argument("--exclusive", action="store_true", help=exclusive)
+    add_option(parser, "kubeconfig", str, None, _KUBECONFIG)
+
+
+def _matching(pattern: str, what: str) -> Callable[[str], str]:
+    def checked(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+        return text
+
+    return checked
