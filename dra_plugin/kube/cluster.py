@@ -52,6 +52,7 @@ class KubeCluster:
         self._policy = policy
         self._events = Events(api, node)
         self._terms = Terms(policy, Layout.PLAIN)
+        self._completed: tuple[object, Terms] = (None, self._terms)
         self._learnt = threading.Event()
         self._warned: set[tuple[str, str]] = set()
         self._no_verdict_until = Deadline(0)
@@ -93,7 +94,11 @@ class KubeCluster:
         terms, seen = self._terms, self.own_node.seen
         plugins = self._device_plugins(seen.labels, seen.allocatable)
         withdrawn = (*plugins, *withdrawals.of_node(seen.labels), *withdrawals.of_cards(access.labels))
-        return replace(terms, policy=replace(terms.policy, access=access, withdrawals=withdrawn))
+        inputs, last = (terms, access, withdrawn), self._completed
+        if last[0] != inputs:  # the same object while it can be, which is quick to compare
+            policy = replace(terms.policy, access=access, withdrawals=withdrawn)
+            last = self._completed = (inputs, replace(terms, policy=policy))
+        return last[1]
 
     def learn(self) -> Terms:
         """Ask the API server again."""

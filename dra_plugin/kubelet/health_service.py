@@ -13,6 +13,7 @@ from dra_plugin.model.device_health import DeviceHealth
 SERVICES = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
 
 _RESEND_S = 10.0  # the kubelet forgets a report after 30 s
+_SETTLE_S = 0.05  # the change comes from the middle of a prepare, which should not have to give way
 _MAX_STREAMS = 8  # each holds one of the threads that serve prepare
 _MAX_MESSAGE = 1024
 _STATUS = {None: health_pb2.UNKNOWN, True: health_pb2.HEALTHY, False: health_pb2.UNHEALTHY}
@@ -56,7 +57,8 @@ class HealthService:
                 elif report != sent or time.monotonic() >= due:
                     sent, due = report, time.monotonic() + self._resend_s
                     yield health_pb2.NodeWatchResourcesResponse(devices=map(_device, report))
-                wake.wait(due - time.monotonic())
+                if wake.wait(due - time.monotonic()):
+                    time.sleep(_SETTLE_S)
                 wake.clear()
         finally:
             with self._lock:

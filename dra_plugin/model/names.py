@@ -26,6 +26,7 @@ class Strategy(StrEnum):
     QUOTA = "sgpu"
 
 
+@functools.lru_cache(maxsize=4096)
 def card_name(address: str) -> str:
     return "gpu-" + re.sub(r"[:.]", "-", address)
 
@@ -65,7 +66,9 @@ def card_address(device: str) -> str | None:
 
 def placement_named(card: Card, device: str) -> Placement | None:
     name, strategy = split_offer_name(device)
-    candidates = (card.whole, *card.partitions) if strategy in (None, Strategy.MPS) else (card.whole,)
+    if name == card_name(card.address):
+        return card.whole
+    candidates = card.partitions if strategy in (None, Strategy.MPS) else ()
     return next((p for p in candidates if device_name(card, p) == name), None)
 
 

@@ -112,9 +112,11 @@ class Inventory:
                 slot.tried.set()
                 self._changed()
 
-    def is_calm(self, slot: Slot) -> bool:
-        """Whether only a change in the card itself would make its next reading differ from its last."""
-        return slot.state == "ready" and not (slot.blockers or self.withdrawal(slot))
+    def calm_slots(self) -> list[Slot]:
+        """Those whose next reading would differ from the last only through a change in the card itself."""
+        slots = self.slots()
+        self.withdrawals(slots)
+        return [slot for slot in slots if slot.state == "ready" and not (slot.blockers or slot.withdrawal)]
 
     def read_ahead(self, slot: Slot, token: object) -> None:
         """Read it now if it is free, for a `read` with the same token that is about to come."""
@@ -170,17 +172,18 @@ class Inventory:
             slot.blockers = pids
             self._changed()
 
-    def withdrawal(self, slot: Slot) -> Withdrawal | None:
-        """As it is now. The card's poll is woken to act on a change."""
-        withdrawal = self._withdrawals.of(slot.vendor.name, slot.pci.address)
-        if withdrawal != slot.withdrawal:
-            slot.withdrawal = withdrawal
-            slot.wake.set()
-            self._changed()
-        return withdrawal
+    def withdrawals(self, slots: Sequence[Slot]) -> list[Withdrawal | None]:
+        """As they are now. A card's poll is woken to act on a change."""
+        current = self._withdrawals.of([(slot.vendor.name, slot.pci.address) for slot in slots])
+        for slot, withdrawal in zip(slots, current, strict=True):
+            if withdrawal != slot.withdrawal:
+                slot.withdrawal = withdrawal
+                slot.wake.set()
+                self._changed()
+        return current
 
     def _may_let_go(self, slot: Slot) -> bool:
-        return self.withdrawal(slot) is not None and not self._withdrawals.is_held(slot.pci.address)
+        return any(self.withdrawals([slot])) and not self._withdrawals.is_held(slot.pci.address)
 
     def _let_go(self, slot: Slot) -> None:
         with slot.vendor.let_go():

@@ -21,7 +21,7 @@ class Offering:
         slots = parts.inventory.slots()
         if not (parts.admission.is_synced and all(slot.tried.is_set() for slot in slots)):
             return None
-        self._withdrawals.tell(set(filter(None, map(parts.inventory.withdrawal, slots))))
+        self._withdrawals.tell(set(filter(None, parts.inventory.withdrawals(slots))))
         board, self._standing = parts.admission.judge(terms)
         closed = parts.admission.closed_offers(board)
         offered: _Offered = {}

@@ -55,7 +55,7 @@ class Polling:
             self._loops.start(f"card {slot.pci.address}", functools.partial(self._follow, slot))
 
     def _glance(self) -> None:
-        calm = [slot for slot in self._inventory.slots() if self._inventory.is_calm(slot)]
+        calm = self._inventory.calm_slots()
         for vendor in {slot.vendor for slot in calm}:
             slots, asked = {s.pci.address: s for s in calm if s.vendor is vendor}, time.monotonic()
             with contextlib.suppress(HardwareError):  # the cards' own readings will tell

@@ -67,8 +67,7 @@ def _free(
         and slot.card
         and not (slot.card.partitioned or slot.card.pids or parts.hardware.is_changed(address))
     ):
-        slot.wake.set()  # nothing to undo, and no process of this claim to be taken for a foreign one
-        return {}
+        return {}  # nothing to undo, and no process of this claim to be taken for a foreign one
     try:
         card = parts.inventory.read(slot)
         mine = {p: h for h in owned if (p := part_of(card, record.uid, h))}

@@ -1,7 +1,7 @@
 """Knows which cards are withdrawn, and says so when that changes."""
 
 import logging
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 from dra_plugin.model.refusal import Refusal
 from dra_plugin.model.withdrawals import Withdrawal
@@ -18,11 +18,13 @@ class Withdrawals:
         self._ledger = ledger
         self._told: Set[Withdrawal] = frozenset()
 
-    def of(self, vendor: str, address: str) -> Withdrawal | None:
+    def of(self, cards: Sequence[tuple[str, str]]) -> list[Withdrawal | None]:
+        """For each vendor and address."""
         try:
-            return self._cluster.terms(Deadline(0)).policy.withdrawal(vendor, address)
+            policy = self._cluster.terms(Deadline(0)).policy
         except Refusal:  # nothing is offered or prepared yet either
-            return None
+            return [None] * len(cards)
+        return [policy.withdrawal(*card) for card in cards]
 
     def is_held(self, address: str) -> bool:
         return any(h.card == address and not h.admin for r in self._ledger.records() for h in r.holdings)
