@@ -6,13 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dra_plugin import metrics
-from dra_plugin.host_options import host_of
+from dra_plugin.host_options import host_of, plugin_dir
 from dra_plugin.kube.api import CLAIMS, Api
 from dra_plugin.kube.cluster import KubeCluster
 from dra_plugin.kube.physical_gpus import PhysicalGpus
 from dra_plugin.kube.publisher import Publisher
 from dra_plugin.kube.watch import follow_objects
-from dra_plugin.kubelet.plugin import plugin_dir
 from dra_plugin.model.faults import XidRules
 from dra_plugin.model.grants import Access
 from dra_plugin.model.offers import CardOffers

@@ -11,9 +11,10 @@ from dra_plugin import __version__, logs, metrics
 from dra_plugin.cli.active import Active
 from dra_plugin.cli.preflight import find_obstacle
 from dra_plugin.cli.signals import stop_on_signals
+from dra_plugin.host_options import plugin_dir
 from dra_plugin.kube.api import Api, ApiError
 from dra_plugin.kubelet.health_service import HealthService
-from dra_plugin.kubelet.plugin import KubeletPlugin, SocketError, plugin_dir
+from dra_plugin.kubelet.plugin import KubeletPlugin, SocketError
 from dra_plugin.kubelet.standby import Standby
 from dra_plugin.node.active_lock import ActiveLock
 from dra_plugin.probes import serve_http

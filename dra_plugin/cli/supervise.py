@@ -14,8 +14,7 @@ from pathlib import Path
 
 from dra_plugin import __version__, logs
 from dra_plugin.cli.signals import stop_on_signals
-from dra_plugin.host_options import host_of
-from dra_plugin.model.names import DRIVER
+from dra_plugin.host_options import host_of, plugin_dir
 from partition.mps.client import SOCKET_NAME
 from partition.mps.fleet import Fleet
 from partition.mps.keeper import Settings
@@ -31,7 +30,7 @@ def supervise(options: argparse.Namespace) -> int:
     os.umask(0o022)
     stopping = stop_on_signals()
     log.info("The MPS supervisor of gpu-dra %s is starting", __version__)
-    state_dir = options.kubelet_root / "plugins" / DRIVER
+    state_dir = plugin_dir(options.kubelet_root)
     try:
         if not options.kubelet_root.is_dir():
             raise OSError(f"{options.kubelet_root} does not exist; is --kubelet-root right?")

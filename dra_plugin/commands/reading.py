@@ -8,7 +8,7 @@ from pathlib import Path
 
 import partition
 from dra_plugin.commands.report import CannotTell
-from dra_plugin.model.names import DRIVER
+from dra_plugin.host_options import plugin_dir
 from dra_plugin.model.status import CardStatus, NodeStatus, Process, Tenancy, card_status, foreign_pids
 from dra_plugin.node.records import CardRecord, ClaimRecord, R, Store
 from dra_plugin.node.status_socket import ask
@@ -30,7 +30,7 @@ class Reading:
 
 
 def state_dir_of(options: argparse.Namespace) -> Path:
-    return Path(options.kubelet_root, "plugins", DRIVER)
+    return plugin_dir(Path(options.kubelet_root))
 
 
 def read_node(host: Host, state_dir: Path, node: str) -> Reading:

@@ -14,6 +14,7 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
 
+from dra_plugin.host_options import plugin_dir
 from dra_plugin.kubelet.dra_service import DraService, Driver
 from dra_plugin.kubelet.health_service import SERVICES, HealthService
 from dra_plugin.kubelet.wire import dra_pb2, health_pb2, registration_pb2
@@ -29,10 +30,6 @@ _DRA_THREADS = 256
 
 class SocketError(Exception):
     pass
-
-
-def plugin_dir(kubelet_root: Path) -> Path:
-    return kubelet_root / "plugins" / DRIVER
 
 
 class KubeletPlugin:

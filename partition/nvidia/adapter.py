@@ -24,7 +24,7 @@ _VENDOR_ID = 0x10DE
 # NVML calls have been seen to take 10 s under load, and the kubelet waits for 45.
 _CALL_DEADLINE_S = 30.0
 _PERSISTENCED = "nvidia-persiste"  # the kernel cuts a name at 15 bytes
-_FIRST_WITH_MEMORY_LIMITS = 615
+FIRST_WITH_MEMORY_LIMITS = 615
 
 
 class Nvidia(PlainVendor):
@@ -187,7 +187,7 @@ class Nvidia(PlainVendor):
 
     def _limits_memory(self, files: DriverFiles) -> bool:
         branch = files.version.partition(".")[0]
-        new_enough = branch.isdigit() and int(branch) >= _FIRST_WITH_MEMORY_LIMITS
+        new_enough = branch.isdigit() and int(branch) >= FIRST_WITH_MEMORY_LIMITS
         return (
             self._has_limit_hook and new_enough and (self._host.sys / "fs/cgroup/cgroup.controllers").exists()
         )

@@ -10,12 +10,12 @@ from dra_plugin.commands.doctor.check import NO_CARD, Check, Result
 from dra_plugin.model.status import CardStatus
 from partition.errors import NoDriver
 from partition.host import Host
+from partition.nvidia.adapter import FIRST_WITH_MEMORY_LIMITS
 from partition.nvidia.driver_files import DriverFiles
 from partition.vfio.functions import is_vfio
 
 _USUAL_ROOTS = ("/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia")
 _LIBRARY = "libnvidia-ml.so."
-_FIRST_WITH_MEMORY_LIMITS = 615
 _NEEDS_DRIVER = Check(Result.UNKNOWN, "this needs the driver loaded")
 
 
@@ -75,8 +75,8 @@ def memory_limits(host: Host, cards: Sequence[CardStatus], from_plugin: bool) ->
     except NoDriver:
         return _NEEDS_DRIVER
     needs = {
-        f"driver {_FIRST_WITH_MEMORY_LIMITS} or later (this is {version})": (
-            int(version.partition(".")[0]) >= _FIRST_WITH_MEMORY_LIMITS
+        f"driver {FIRST_WITH_MEMORY_LIMITS} or later (this is {version})": (
+            int(version.partition(".")[0]) >= FIRST_WITH_MEMORY_LIMITS
         ),
         "cgroup v2": (host.sys / "fs/cgroup/cgroup.controllers").exists(),
     }
