@@ -15,6 +15,12 @@ settings.load_profile("repeatable")
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail if any test is skipped")
     parser.addoption("--soak", action="store_true", help="repeat the randomised and burst tests many times")
+    parser.addoption("--soak-pods", type=int, default=1000, help="how many pods tests/lab/soak_pods.py runs")
+    parser.addoption("--soak-seed", type=int, default=1, help="the seed of its pods and kills")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "last: runs after the cluster's other tests")
 
 
 @pytest.hookimpl(tryfirst=True)

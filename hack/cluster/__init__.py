@@ -5,7 +5,7 @@ The functions here are for tests, and work from outside the namespaces.
 
 from pathlib import Path
 
-from hack.cluster import layout
+from hack.cluster import layout, namespaces
 
 
 def sim_root() -> Path:
@@ -16,6 +16,11 @@ def sim_root() -> Path:
 def kubeconfig() -> Path:
     """The administrator's credentials. The server that they name answers only under `hack/lab exec`."""
     return layout.kubeconfig("admin")
+
+
+def first_process() -> Path:
+    """The /proc folder of the node's first process. Below its `root` are the node's files and processes."""
+    return Path(f"/proc/{namespaces.first_pid()}")
 
 
 def unexpected_exits() -> dict[str, int]:

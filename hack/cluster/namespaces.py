@@ -50,6 +50,15 @@ def _living_init() -> _Init | None:
     return init if init and linux.birth(init.pid) == init.birth else None
 
 
+def first_pid() -> int:
+    """As the caller sees it."""
+    if is_inside():
+        return 1
+    if init := _living_init():
+        return init.pid
+    raise LabError(_NOT_UP)
+
+
 def is_inside() -> bool:
     init = _recorded_init()
     return init is not None and linux.birth(1) == init.birth

@@ -31,12 +31,13 @@ def boot(settings: Sequence[str]) -> None:
         control_plane.start()
         kubelet.start()
         _install(image_tag.result(), settings)
+    plugin.wait_until_ready()
 
 
 def _install(image_tag: str, settings: Sequence[str]) -> None:
     plugin.install(image_tag, settings)
     kubelet.wait_until_ready()
-    plugin.wait_until_ready()
+    plugin.wait_until_serving()
     supervisor.wait_until_ready()
     controller.wait_until_ready()
     wait_for(
@@ -49,7 +50,10 @@ def _install(image_tag: str, settings: Sequence[str]) -> None:
 def _cut_power() -> None:
     kubelet.kill()
     runtime.kill_with_containers()
-    hardware.stop_kernel()  # only now, so that no writer lives to see its write fail
+
+
+def _lose_state() -> None:
+    hardware.stop_kernel()  # only after the power is cut, so that no writer lives to see its write fail
     runtime.remove_containers()
     machine.lose_volatile_state()
 
@@ -59,22 +63,29 @@ def reset(cards: hardware.Hardware, settings: Sequence[str]) -> None:
     check_components()
     hardware.check(cards)
     _cut_power()
-    machine.wipe_kubelet_root()
-    hardware.install(cards)
-    hardware.start_kernel()
     with ThreadPoolExecutor() as pool:
-        started = pool.submit(runtime.start)
-        plugin.uninstall()
-        workloads.delete_all()
-        started.result()
+        emptied = pool.submit(_empty_the_cluster)
+        _lose_state()
+        machine.wipe_kubelet_root()
+        hardware.install(cards)
+        hardware.start_kernel()
+        runtime.start()
+        image_tag = images.load()
+        emptied.result()
     kubelet.start()
-    _install(images.load(), settings)
+    _install(image_tag, settings)
+
+
+def _empty_the_cluster() -> None:
+    plugin.uninstall()
+    workloads.delete_all()
 
 
 def reboot() -> None:
     check_components()
     restarts, supervisor_restarts = PLUGIN.restarts(), SUPERVISOR.restarts()
     _cut_power()
+    _lose_state()
     with hardware.simulator() as simulator:
         simulator.reboot(shuffle=True)
     hardware.start_kernel()

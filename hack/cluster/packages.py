@@ -1,10 +1,11 @@
 """Fetches the cluster's programs into the cache. Nothing is installed on the machine."""
 
-import asyncio
+import contextlib
+import fcntl
 import os
 import platform
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -57,23 +58,32 @@ def program(name: str) -> Path:
     raise LabError(f"{name} is not among the fetched packages; remove {layout.PACKAGES} to fetch them again")
 
 
+@contextlib.contextmanager
+def _downloading() -> Iterator[None]:
+    """One process at a time, since the chart's tests run beside the lab's."""
+    layout.CACHE.mkdir(parents=True, exist_ok=True)
+    with (layout.CACHE / "packages.lock").open("w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        yield
+        remove(_DOWNLOADS)
+
+
 def fetch() -> None:
     """Quick and offline when the cache is complete."""
-    with ThreadPoolExecutor() as pool:
+    with _downloading(), ThreadPoolExecutor() as pool:
         jobs = [
             pool.submit(_fetch_conda),
             pool.submit(_fetch_debs, DEBS, DEBIAN_VERSIONS),
             pool.submit(make_once, WHEELS, digest(PYTHON_VERSION, *LOCKS), _download_wheels),
         ]
-    for job in jobs:
-        job.result()
-    remove(_DOWNLOADS)
+        for job in jobs:
+            job.result()
 
 
 def fetch_monitoring() -> None:
     """Prometheus and promtool. Only tests use them, so `up` does not wait for them."""
-    _fetch_debs(MONITORING, MONITORING_VERSIONS)
-    remove(_DOWNLOADS)
+    with _downloading():
+        _fetch_debs(MONITORING, MONITORING_VERSIONS)
 
 
 def _fetch_conda() -> None:
@@ -82,7 +92,10 @@ def _fetch_conda() -> None:
 
 
 def _install(specs: Sequence[str], directory: Path, runs_at: Path) -> None:
-    import rattler  # slow to import, and needed only once
+    # Slow to import, and needed only once.
+    import asyncio
+
+    import rattler
 
     async def install() -> None:
         records = await rattler.solve(

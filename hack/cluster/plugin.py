@@ -34,6 +34,7 @@ def install(image_tag: str, settings: Sequence[str]) -> None:
     values_file.write_text(json.dumps(values))
     _helm(
         *("install", RELEASE, layout.CHART, "--create-namespace", f"--values={values_file}"),
+        "--disable-openapi-validation",  # a third of the time, for what the API server checks again
         *(f"--set={setting}" for setting in settings),
     )
 
@@ -68,15 +69,23 @@ def is_installed() -> bool:
     return bool(api.get(_DAEMON_SET))
 
 
+def _is_serving(pod: api.Object, allowed_restarts: int) -> bool:
+    PLUGIN.check_start(pod, allowed_restarts)
+    if not (PLUGIN.pids(pod) and pod["status"].get("podIP")):
+        return False
+    # A successor is Ready before it is active, and not again until it has published.
+    return "\ngpu_dra_active 1" in (_page(pod, "/metrics") or "") and _page(pod, "/readyz") is not None
+
+
+def wait_until_serving(allowed_restarts: int = 0) -> None:
+    """Asks the process. Its pod turns Ready up to two probes later."""
+    wait_for("the plugin to serve", lambda: _is_serving(PLUGIN.pod(), allowed_restarts), PLUGIN.diagnosis)
+
+
 def wait_until_ready(allowed_restarts: int = 0) -> None:
     def is_ready() -> bool:
         pod = PLUGIN.pod()
-        PLUGIN.check_start(pod, allowed_restarts)
-        # The pod's status lags, so ask the process too.
-        if not (api.is_marked_ready(pod) and PLUGIN.pids(pod)):
-            return False
-        # A successor is Ready before it is active, and not again until it has published.
-        return "\ngpu_dra_active 1" in (_page(pod, "/metrics") or "") and _page(pod, "/readyz") is not None
+        return _is_serving(pod, allowed_restarts) and api.is_marked_ready(pod)
 
     wait_for("the plugin to be ready", is_ready, PLUGIN.diagnosis)
 

@@ -45,12 +45,13 @@ def wait_for(
     what: str, probe: Callable[[], T | None], explain: Callable[[], str] = str, timeout: float = 120
 ) -> T:
     """Polls until the probe returns something true. Gives up at once if a component has died."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.01
     while not (result := probe()):
         check_components()
         if time.monotonic() > deadline:
             raise LabError(f"waited {timeout:.0f} s for {what}. {explain()}".rstrip())
-        time.sleep(0.1)
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)
     return result
 
 

@@ -1,8 +1,19 @@
+from pathlib import Path
+
 import pytest
 
 from hack import cluster
+from tests.support import lab_api
 from tests.support.lab import Lab
 from tests.support.manifests import ANY_CLASS
+
+
+def pytest_collection_modifyitems(items):
+    """Tests marked `last` follow the cluster's others: they need other gates, or both cores."""
+    places = [n for n, item in enumerate(items) if item.path.is_relative_to(Path(__file__).parent)]
+    in_order = sorted((items[n] for n in places), key=lambda item: bool(item.get_closest_marker("last")))
+    for place, item in zip(places, in_order, strict=True):
+        items[place] = item
 
 
 class Labs:
@@ -19,7 +30,7 @@ class Labs:
             self.down()
         self.lab.run("reset" if self.gates else "up", "--gpus", gpus, "--gates", gates, *options)
         self.gates = gates
-        self.lab.apply(ANY_CLASS)
+        lab_api.create(ANY_CLASS)
         return self.lab
 
     def down(self):

@@ -1,16 +1,15 @@
 """What the API server refuses by the chart's own rules: other ways to a GPU than a claim, and bad GPUGrants.
 
-Writes are dry runs, sent in batches. The policy is applied to the running lab, and removed afterwards.
+Writes are dry runs. The policy is applied to the running lab, and removed afterwards.
 """
 
 import json
-import sys
 
 import pytest
 
 from hack.cluster import layout
 from tests.lab_tool.chart import render
-from tests.support import manifests
+from tests.support import lab_api, manifests
 
 pytestmark = [pytest.mark.lab, pytest.mark.usefixtures("fresh_lab")]
 
@@ -23,30 +22,18 @@ IMAGE = "lab.local/workload:1"
 OLD = "/api/v1/namespaces/default/pods/old"
 RUNTIMES = ("nvidia", "nvidia-cdi", "nvidia-legacy")
 PRIVILEGED = {"securityContext": {"privileged": True}}
-SEND = """
-import json, sys
-from kubernetes import client, config
-config.load_kube_config()
-settings = client.Configuration.get_default_copy()
-pool = client.ApiClient(settings).rest_client.pool_manager
-token = {each["key"]: each["value"] for each in settings.auth_settings().values()}
-for method, path, body, headers in json.load(sys.stdin):
-    content = "strategic-merge-patch+json" if method == "PATCH" else "json"
-    headers = {"Content-Type": f"application/{content}", **token, **headers}
-    answer = pool.request(method, f"{settings.host}{path}?dryRun=All", body=json.dumps(body), headers=headers)
-    print(json.dumps(None if answer.status < 300 else json.loads(answer.data)["message"]))
-"""
 
 
-def send(lab, method, path, bodies, headers=None):
+def send(method, path, bodies, headers=None):
     """For each body, PASSED or the API server's objection."""
-    batch = json.dumps([[method, path, body, headers or {}] for body in bodies])
-    lines = lab.exec(sys.executable, "-c", SEND, stdin=batch).splitlines()
-    return [json.loads(line) or PASSED for line in lines]
+    content = "strategic-merge-patch+json" if method == "PATCH" else "json"
+    headers = {"Content-Type": f"application/{content}", **(headers or {})}
+    answers = (lab_api.send(method, f"{path}?dryRun=All", body, headers) for body in bodies)
+    return [PASSED if status < 300 else answer["message"] for status, answer in answers]
 
 
-def create(lab, *pods, namespace="default", **more):
-    return send(lab, "POST", f"/api/v1/namespaces/{namespace}/pods", pods, **more)
+def create(*pods, namespace="default", **more):
+    return send("POST", f"/api/v1/namespaces/{namespace}/pods", pods, **more)
 
 
 def assert_refused(answers, causes):
@@ -124,12 +111,12 @@ def lab(labs):
         lab.kubectl("patch", "pod", "old", "-p", '{"metadata": {"finalizers": ["example.com/kept"]}}')
         lab.apply(*policy)
         # The API server takes up a new policy, and lets go of it, after a moment.
-        lab.until(lambda: POLICY in create(lab, host_path("/dev"))[0])
+        lab.until(lambda: POLICY in create(host_path("/dev"))[0])
         yield lab
     finally:
         everything = json.dumps({"apiVersion": "v1", "kind": "List", "items": [*policy, *runtimes, old]})
         lab.kubectl("delete", "--ignore-not-found", "--wait=false", "-f", "-", stdin=everything)
-        lab.until(lambda: create(lab, host_path("/dev")) == [PASSED])
+        lab.until(lambda: create(host_path("/dev")) == [PASSED])
         lab.kubectl("patch", "pod", "old", "-p", '{"metadata": {"finalizers": null}}')
 
 
@@ -140,21 +127,21 @@ def test_host_paths_to_gpus_are_refused_in_any_spelling(lab):
         /proc/1/root /proc/self/root/dev /run /run/nvidia /var/run/nvidia/driver/dev /var /var/run/
         /etc /etc/cdi /run/cdi /var/run/cdi/a.json /opt/c.d /opt/c.d/specs /run/gpu-dra/mps
     """.split()  # noqa: SIM905
-    assert_refused(create(lab, *map(host_path, paths)), ["the hostPath volume host leads to"] * len(paths))
+    assert_refused(create(*map(host_path, paths)), ["the hostPath volume host leads to"] * len(paths))
     # Kubernetes refuses this one before any policy sees it.
-    assert "must not contain '..'" in create(lab, host_path("/dev/../dev"))[0]
+    assert "must not contain '..'" in create(host_path("/dev/../dev"))[0]
 
 
 def test_what_a_container_may_not_do_no_init_or_ephemeral_container_may(lab):
     causes, odd = zip(
         *((cause, container("odd", **fields)) for cause, fields in CONTAINER_FORMS), strict=True
     )
-    assert_refused(create(lab, *(pod(container(), each, volumes=[SCRATCH]) for each in odd)), causes)
-    assert_refused(create(lab, *(pod(initContainers=[each], volumes=[SCRATCH]) for each in odd)), causes)
+    assert_refused(create(*(pod(container(), each, volumes=[SCRATCH]) for each in odd)), causes)
+    assert_refused(create(*(pod(initContainers=[each], volumes=[SCRATCH]) for each in odd)), causes)
     added = (
         {"spec": {"ephemeralContainers": [each]}} for each in (*odd, container("odd", **mount("/d", "host")))
     )
-    answers = send(lab, "PATCH", f"{OLD}/ephemeralcontainers", added)
+    answers = send("PATCH", f"{OLD}/ephemeralcontainers", added)
     assert_refused(answers, [*causes, "the hostPath volume host"])
 
 
@@ -162,25 +149,23 @@ def test_device_plugins_resources_are_refused(lab):
     names = ["nvidia.com/gpu", "nvidia.com/mig-1g.10gb", "nvidia.com/gpu.shared", "amd.com/gpu"]
     names += ["amd.com/cpx_nps4", "gpu.intel.com/i915", "metax-tech.com/gpu", "metax-tech.com/sgpu"]
     causes = [f"the resource {name} is a device plugin's" for name in names]
-    assert_refused(create(lab, *(pod(container(**limits(name))) for name in names)), causes)
-    assert_refused(create(lab, *(pod(initContainers=[container("i", **limits(n))]) for n in names)), causes)
+    assert_refused(create(*(pod(container(**limits(name))) for name in names)), causes)
+    assert_refused(create(*(pod(initContainers=[container("i", **limits(n))]) for n in names)), causes)
     # The policy reads only limits, which rests on this.
     for given in ({}, {"nvidia.com/gpu": 0}):
-        (answer,) = create(
-            lab, pod(container(resources={"requests": {"nvidia.com/gpu": 1}, "limits": given}))
-        )
+        (answer,) = create(pod(container(resources={"requests": {"nvidia.com/gpu": 1}, "limits": given})))
         assert "is invalid" in answer
 
 
 def test_nvidias_runtimes_and_cdi_annotations_are_refused(lab):
-    answers = create(lab, *(pod(runtimeClassName=name) for name in RUNTIMES))
+    answers = create(*(pod(runtimeClassName=name) for name in RUNTIMES))
     assert_refused(answers, [f"the runtime class {name} hands out" for name in RUNTIMES])
     added, changed = ({"annotations": {f"cdi.k8s.io/{key}": "nvidia.com/gpu=all"}} for key in ("new", "old"))
-    answers = create(lab, pod(metadata=added))
-    answers += send(lab, "PATCH", OLD, [{"metadata": added}, {"metadata": changed}])
+    answers = create(pod(metadata=added))
+    answers += send("PATCH", OLD, [{"metadata": added}, {"metadata": changed}])
     assert_refused(answers, [f"the annotation cdi.k8s.io/{key}" for key in ("new", "new", "old")])
     keys = ("nvidia.cdi.k8s.io/container.app", "devices.nri.io/pod", "io.kubernetes.cri-o.Devices")
-    answers = create(lab, *(pod(metadata={"annotations": {key: "nvidia.com/gpu=all"}}) for key in keys))
+    answers = create(*(pod(metadata={"annotations": {key: "nvidia.com/gpu=all"}}) for key in keys))
     assert_refused(answers, [f"the annotation {key}" for key in keys])
 
 
@@ -195,7 +180,7 @@ def test_a_pod_with_a_claim_passes_and_so_does_what_only_looks_like_a_way_in(lab
         *(pod(container(**limits("nvidia.com/gpu", zero))) for zero in (0, "0m")),
         *(pod(container(**limits(name))) for name in ("nvidia.com/hostdev", "amd.com/xilinx_u200")),
     ]
-    assert create(lab, *pods) == [PASSED] * len(pods)
+    assert create(*pods) == [PASSED] * len(pods)
 
 
 def test_a_pod_from_before_the_policy_can_still_be_changed_and_debugged(lab):
@@ -205,22 +190,22 @@ def test_a_pod_from_before_the_policy_can_still_be_changed_and_debugged(lab):
         {"metadata": {"annotations": {"cdi.k8s.io/old": None}}},
         {"spec": {"containers": [{"name": "app", "image": "lab.local/workload:2"}]}},
     ]
-    assert send(lab, "PATCH", OLD, changes) == [PASSED] * len(changes)
+    assert send("PATCH", OLD, changes) == [PASSED] * len(changes)
     debugger = {"spec": {"ephemeralContainers": [container("debugger", **mount("/s"))]}}
-    assert send(lab, "PATCH", f"{OLD}/ephemeralcontainers", [debugger]) == [PASSED]
+    assert send("PATCH", f"{OLD}/ephemeralcontainers", [debugger]) == [PASSED]
 
 
 def test_exempt_namespaces_and_a_nodes_mirror_pods_pass(lab):
     for namespace in ("kube-system", "gpu-operator", "gpu-dra"):
-        assert create(lab, pod(container(**PRIVILEGED)), namespace=namespace) == [PASSED]
+        assert create(pod(container(**PRIVILEGED)), namespace=namespace) == [PASSED]
     node = layout.NODE_NAME
     uid = lab.get("node", node)["metadata"]["uid"]
     owner = {"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid, "controller": True}
     metadata = {"annotations": {"kubernetes.io/config.mirror": "1"}, "ownerReferences": [owner]}
     mirror = pod(container(**PRIVILEGED), metadata=metadata, nodeName=node)
     kubelet = {"Impersonate-User": f"system:node:{node}", "Impersonate-Group": "system:nodes"}
-    assert create(lab, mirror, headers=kubelet) == [PASSED]
-    assert_refused(create(lab, mirror), ["is privileged"])
+    assert create(mirror, headers=kubelet) == [PASSED]
+    assert_refused(create(mirror), ["is privileged"])
 
 
 def test_a_very_large_pod_is_judged_within_the_cost_budget(lab):
@@ -232,7 +217,7 @@ def test_a_very_large_pod_is_judged_within_the_cost_budget(lab):
     }
     containers = [container(f"c{n}", **fields) for n in range(100)]
     answers = create(
-        lab, *(pod(*containers, container("last", **last), volumes=volumes) for last in ({}, PRIVILEGED))
+        *(pod(*containers, container("last", **last), volumes=volumes) for last in ({}, PRIVILEGED))
     )
     assert answers[0] == PASSED
     assert_refused(answers[1:], ["the container last is privileged"])
@@ -266,6 +251,6 @@ def test_the_schema_of_a_grant_refuses_what_cannot_be_meant(lab):
     card = lab.until(lambda: lab.get("physicalgpus"))[0]["metadata"]["name"]
     head = {"apiVersion": "gpu.deckhouse.io/v1alpha1", "kind": "GPUGrant", "metadata": {"name": card}}
     grants = (head | {"spec": {"namespaces": ["a"], **spec}} for _, spec in cases)
-    answers = send(lab, "POST", "/apis/gpu.deckhouse.io/v1alpha1/gpugrants", grants)
+    answers = send("POST", "/apis/gpu.deckhouse.io/v1alpha1/gpugrants", grants)
     for (expected, _), answer in zip(cases, answers, strict=True):
         assert expected in answer

@@ -4,12 +4,12 @@ Writes are dry runs, which pass through authorization and admission like any oth
 """
 
 import json
-import sys
 
 import pytest
 
 from dra_plugin.model.names import shortened
-from hack.cluster import credentials, layout
+from hack.cluster import layout
+from tests.support import lab_api
 from tests.support.claims import CARD, DRIVER
 from tests.support.manifests import API, WHOLE, claim
 
@@ -27,33 +27,23 @@ COLLECTIONS = {
     "ResourceClaim": f"/apis/{API}/namespaces/default/resourceclaims",
     "ResourceSlice": f"/apis/{API}/resourceslices",
 }
-# Not kubectl, which reads before it writes: the account may not.
-SEND = """
-import http.client, json, ssl, sys
-address, ca, request = json.load(sys.stdin)
-server = http.client.HTTPSConnection(address, context=ssl.create_default_context(cafile=ca))
-server.request(*request)
-answer = server.getresponse()
-print(json.dumps([answer.status, json.load(answer).get("message")]))
-"""
 
 
 class Account:
     """Each write gives PASSED or the policy's objection. Any other failure fails the test."""
 
     def __init__(self, lab, *binding):
-        self._lab = lab
         self._token = lab.kubectl("create", "token", "gpu-dra", "-n", "gpu-dra", *binding).strip()
 
     def _send(self, method, kind, name, body, content="json", query=""):
         path = f"{COLLECTIONS[kind]}/{name}".rstrip("/") + f"?dryRun=All{query}"
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": f"application/{content}"}
-        job = [layout.API_ADDRESS, str(credentials.CA), [method, path, json.dumps(body), headers]]
-        status, message = json.loads(self._lab.exec(sys.executable, "-c", SEND, stdin=json.dumps(job)))
+        # Not kubectl, which reads before it writes: the account may not.
+        status, answer = lab_api.send(method, path, body, headers)
         if status < 300:
             return PASSED
-        assert (status, "gpu-dra-own-node" in message) == (403, True), message
-        return message
+        assert (status, "gpu-dra-own-node" in answer["message"]) == (403, True), answer
+        return answer["message"]
 
     def create(self, item):
         return self._send("POST", item["kind"], "", item)

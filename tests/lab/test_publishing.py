@@ -53,6 +53,7 @@ def test_no_claim_crashes_the_scheduler_or_gets_a_pad(fresh_lab):
             assert len({device for device in devices if device.startswith("gpu-")}) == count
             assert name != "by-memory" or "3g40gb" in devices[0]
         lab.kubectl("delete", f"pod/{name}", f"resourceclaim/{name}")
+        lab.until(lambda: all(lab.offers().values()))  # a share has blocked others
     lab.finish()
 
 

@@ -205,6 +205,7 @@ def test_hard_limits_reach_the_driver_whatever_the_pod_sets(fresh_lab):
     lab.finish()
 
 
+@pytest.mark.last
 def test_without_binding_conditions_prepare_enforces_the_rules(fresh_lab):
     lab = fresh_lab("H100-80GB", gates="no-binding")
     lab.wait_event("lab-node", "DRADeviceBindingConditions is off")

@@ -67,18 +67,13 @@ def run_burst(lab, seed):
     lab.apply(*objects[::2])
     earlier = len(lab.run("plugin", "logs"))
 
-    def unfinished():
-        return (
-            lab.kubectl("get", "pods", "-A", "-o", "name", "--field-selector=status.phase=Succeeded").count(
-                "\n"
-            )
-            < 60
-        )
+    def have_finished():
+        return len(lab.get("pods", "-A", "--field-selector=status.phase=Succeeded")) == len(plan)
 
     with VerdictWatch() as watch:
         started = time.monotonic()
         lab.kubectl("create", "-f", "-", stdin="\n".join(map(json.dumps, objects[1::2])))
-        lab.until(lambda: not unfinished(), timeout=420, pause=2)
+        lab.until(have_finished, timeout=420, pause=1)
         seconds = time.monotonic() - started
     lab.finish()
 

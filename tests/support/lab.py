@@ -1,4 +1,4 @@
-"""Drives the lab through its command line, as a user would."""
+"""Drives the lab through its command line, as a user would. The most frequent API calls are made directly."""
 
 import json
 import subprocess
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hack import cluster
 from hack.sim import Simulator
+from tests.support import lab_api
 from tests.support.waiting import eventually
 
 CHECKOUT = Path(__file__).parents[2]
@@ -25,23 +26,26 @@ class Lab:
         return self.exec("kubectl", *arguments, stdin=stdin)
 
     def get(self, *arguments):
+        """Takes the arguments of `kubectl get`."""
+        if path := lab_api.path_of(*arguments):
+            return lab_api.get(path)
         found = json.loads(self.kubectl("get", "-o", "json", *arguments))
         return found.get("items", found)
 
     def apply(self, *objects):
-        self.kubectl(
-            "apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
-        )
+        if existing := [item for item in objects if not lab_api.create(item)]:
+            self.kubectl("apply", "-f", "-", stdin="\n".join(map(json.dumps, existing)))
 
     def make_namespaces(self, *names):
-        self.apply(*({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}} for name in names))
+        for name in names:
+            lab_api.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
         self.until(lambda: all(self.get("serviceaccounts", "-n", name) for name in names))
 
     @property
     def sim(self):
         return Simulator(cluster.sim_root())
 
-    def until(self, condition, timeout=90, pause=0.25):
+    def until(self, condition, timeout=90, pause=0.1):
         return eventually(condition, timeout, pause, explain=self.describe)
 
     def describe(self):
@@ -108,9 +112,8 @@ class Lab:
         state = "/var/lib/kubelet/plugins/gpu.deckhouse.io"
         folders = f"/var/run/cdi {state}/claims {state}/requests"
         files = self.exec("sh", "-c", f"find {folders} -type f").split()
-        mounts = [
-            line for line in self.exec("cat", "/proc/mounts").splitlines() if " /run/gpu-dra/mps/" in line
-        ]
+        mounts = (cluster.first_process() / "mounts").read_text().splitlines()
+        mounts = [line for line in mounts if " /run/gpu-dra/mps/" in line]
         cards = self.sim.report()["cards"]
         changed = [c for c in cards if c["instances"] or c["mpsDaemons"] or c["computeMode"] != "DEFAULT"]
         return files + mounts + changed
@@ -121,5 +124,6 @@ class Lab:
     def finish(self):
         """Every pod ends, and nothing is left of them on the node."""
         for namespace in {pod["metadata"]["namespace"] for pod in self.pods().values()}:
-            self.delete_pods("--all", "-n", namespace)
+            lab_api.request("DELETE", f"/api/v1/namespaces/{namespace}/pods")
+        self.until(lambda: not self.pods())
         assert self.leftovers() == []
