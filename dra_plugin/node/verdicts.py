@@ -15,6 +15,7 @@ from dra_plugin.threads import Deadline
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.05
+_IDLE_S = 10.0
 _RETRY_S = 0.5
 _WRITERS = 4
 
@@ -32,7 +33,7 @@ class Verdicts:
     def run(self, stopping: threading.Event) -> None:
         with ThreadPoolExecutor(_WRITERS, thread_name_prefix="verdict") as writers:
             while not stopping.wait(_TICK_S):
-                if not (self._steered or self._admission.is_waiting() or self.wake.wait(1)):
+                if not (self._steered or self._admission.is_waiting() or self.wake.wait(_IDLE_S)):
                     continue
                 self.wake.clear()
                 for verdict in self.step():

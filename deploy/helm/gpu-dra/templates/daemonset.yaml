@@ -96,7 +96,7 @@ spec:
             failureThreshold: 6
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
-            periodSeconds: 1
+            periodSeconds: 3  # at 1, answering it was a quarter of an idle plugin's CPU time
             timeoutSeconds: 3
           securityContext:
             privileged: true
