@@ -61,13 +61,15 @@ class Bus:
             log.warning("Kernel device events are not available (%s); polling alone finds changes", error)
 
     def _look_up(self, address: str) -> tuple[object, PciDevice] | None:
-        """A function that is plugged in anew gets a new entry. Until then only its driver can change."""
+        """A function that is plugged in anew gets a new entry. Until then only its driver can change,
+        and its NUMA node, which operators set by hand where the firmware names none."""
         try:
             facts = os.lstat(f"{self._devices}/{address}")
         except OSError:
             return None
         stamp, known = (facts.st_ino, facts.st_ctime_ns), self._known.get(address)
-        if known and known[0] == stamp and known[1].driver == self.driver(address):
+        changeable = (stamp, self.driver(address), self._numa_node(address))
+        if known and (known[0], known[1].driver, known[1].numa_node) == changeable:
             return known
         device = self._read(address)
         return (stamp, device) if device else None
@@ -80,7 +82,6 @@ class Bus:
         if int(pci_class, 16) >> 16 not in _GPU_CLASSES:
             self._other.add(address)
             return None
-        numa_node = int(read_text(folder / "numa_node") or -1)
         top = _link(folder).partition("devices/")[2].partition("/")[0]
         return PciDevice(
             address=address,
@@ -88,8 +89,12 @@ class Bus:
             device_id=int(device, 16),
             driver=self.driver(address),
             pcie_root=top if top.startswith("pci") else None,
-            numa_node=numa_node if numa_node >= 0 else None,
+            numa_node=self._numa_node(address),
         )
+
+    def _numa_node(self, address: str) -> int | None:
+        number = int(read_text(f"{self._devices}/{address}/numa_node") or -1)
+        return number if number >= 0 else None
 
 
 def drm_nodes(host: Host, address: str) -> list[DeviceNode]:

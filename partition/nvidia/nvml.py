@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -41,6 +42,7 @@ _ERRORS: dict[int, type[HardwareError]] = {
 # Success with the mode unchanged also means that it waits for a reset.
 _NEEDS_RESET = (pynvml.NVML_SUCCESS, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_NOT_SUPPORTED)
 _NO_INSTANCE = 0xFFFFFFFF
+_SLOW_S = 1.0  # a glance has one deadline for all its cards, and a rebind waits for its end
 
 
 _opening = threading.Lock()
@@ -52,22 +54,28 @@ _turns: dict[str, threading.Lock] = {}
 
 def examine(target: Target) -> tuple[Card | None, Health]:
     address = target.pci.address
-    with _turn(address):
-        try:
-            with _device(target, "reading", otherwise=Unreachable) as device:
-                card, health = _read(target, device), events.health(address, device)
-        except NoDriver:
-            raise
-        except Unreachable as error:
+    try:
+        with _device(target, "reading", otherwise=Unreachable) as device:
+            # Beside a glance that is under way: one after the other, two slow ones would pass for a hang.
+            started, card = time.monotonic(), _read(target, device)
+            with _turn(address):
+                health = events.health(address, device)
+    except NoDriver:
+        raise
+    except Unreachable as error:
+        with _turn(address):
             return None, Health(events.take(address), error)
+    if time.monotonic() < started + _SLOW_S:
         _examined[address] = (target, card, health)
-        return card, health
+    return card, health
 
 
 def glance(has_mps: bool, addresses: Sequence[str]) -> dict[str, bool]:
-    """Leaves out the cards that are being worked on, and those whose events this session does not hear."""
-    found = {}
+    """Leaves out the cards that are slow or being worked on, and those whose events this session misses."""
+    found, started = {}, time.monotonic()
     for address in addresses:
+        if time.monotonic() >= started + _SLOW_S:
+            break
         if _turn(address).acquire(blocking=False):
             try:
                 if (last := _examined.get(address)) and events.is_listening(address):

@@ -32,6 +32,7 @@ class Sessions:
         self._host = host
         self._call_deadline_s = call_deadline_s
         self._lock = threading.Lock()
+        self._glancing = threading.Lock()  # events that a glance has in hand cannot be rescued
         self._worker: Worker | None = None
         self._alive: list[Worker] = []
         self._loaded: object = None
@@ -64,7 +65,7 @@ class Sessions:
     def glance(self, library: str, has_mps: bool, addresses: Sequence[str]) -> dict[str, bool]:
         """By the shared worker as it is. Starting one could open a card that has just been let go of."""
         loaded, bound = self._look_at_driver(library)
-        with self.gate.passing():
+        with self.gate.passing(), self._glancing:
             with self._lock:
                 worker = self._worker if loaded == self._loaded and bound <= self._bound else None
             if worker is None:
@@ -141,6 +142,14 @@ class Sessions:
         self._worker, self._opened = None, set()
 
     def _rescue_and_retire(self, worker: Worker) -> None:
+        self._rescue(worker)  # at once, since the glance may hang
+        with self._glancing:  # no later one uses this worker
+            pass
+        self._rescue(worker)
+        worker.retire()
+        self.on_ended()
+
+    def _rescue(self, worker: Worker) -> None:
         with contextlib.suppress(HardwareError):
             queued = worker.call("queued_events")
             with self._lock:
@@ -148,8 +157,6 @@ class Sessions:
                     self._rescued[address] = self._rescued.get(address, ()) + tuple(
                         replace(event, is_late=True) for event in events
                     )
-        worker.retire()
-        self.on_ended()
 
 
 def _inode(path: str) -> int | None:

@@ -1,10 +1,14 @@
 """Glances in place of readings, and the reading that runs while a claim is fetched."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from dra_plugin.model.refusal import Reason, Refusal
 from partition.discovery import Bus
 from partition.nvidia.adapter import Nvidia
+from partition.nvidia.driver_files import DriverFiles
+from partition.nvidia.target import Target
 from tests.support.claims import result
 from tests.support.machine import host_of, placement
 from tests.support.waiting import eventually
@@ -52,6 +56,47 @@ def test_a_glance_vouches_for_no_card_that_was_changed_or_let_go_of(examined):
     with nvidia.let_go():
         pass
     assert nvidia.glance(sim.addresses) == {}
+
+
+@pytest.mark.slow
+def test_a_glance_leaves_slow_cards_to_their_own_readings(examined):
+    sim, nvidia, (card, _) = examined
+    sim.delay("nvmlDeviceGetMigMode", 1.1)
+    assert nvidia.glance(sim.addresses) == {card.address: True}
+    nvidia.examine(card.pci)
+    assert nvidia.glance([card.address]) == {}
+
+
+def test_a_reading_begins_while_a_glance_is_still_at_its_card(examined):
+    sim, nvidia, (card, _) = examined
+    with ThreadPoolExecutor() as pool, sim.hold("nvmlDeviceGetTotalEccErrors", card.address) as last:
+        pool.submit(nvidia.glance, [card.address])
+        last.wait_reached()
+        with sim.hold("nvmlDeviceGetMigMode", card.address) as first:
+            reading = pool.submit(nvidia.examine, card.pci)
+            first.wait_reached()
+    assert reading.result()[0] == card
+
+
+@pytest.mark.slow
+def test_an_event_that_a_glance_holds_outlives_its_worker(examined):
+    sim, nvidia, (card, other) = examined
+    target = Target(str(DriverFiles(host_of(sim)).nvml()), other.pci, True, True, False)
+    nvidia._kernel_log.close()  # as where it cannot be read
+    sim.raise_xid(card.address, 79)
+    with ThreadPoolExecutor() as pool, sim.hold("nvmlEventSetWait") as call:
+        pool.submit(nvidia.glance, [card.address])
+        call.wait_reached()
+        nvidia._sessions.call("is_persistent", target, aside=True)  # ends the shared worker
+    eventually(lambda: [event.xid for event in nvidia.examine(card.pci)[1].events] == [79])
+
+
+def test_a_numa_node_that_is_set_by_hand_shows_in_the_next_scan(sim):
+    host, address = host_of(sim), sim.addresses[0]
+    bus = Bus(host)
+    bus.scan()
+    (host.sys / "bus/pci/devices" / address / "numa_node").write_text("3\n")
+    assert [device.numa_node for device in bus.scan() if device.address == address] == [3]
 
 
 def test_a_change_that_a_glance_finds_is_read(start_node, sim):
