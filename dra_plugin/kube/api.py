@@ -5,7 +5,6 @@ import random
 import re
 import socket
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
@@ -114,11 +113,19 @@ class Api:
             if not paging["continue"]:
                 return
 
+    def pages(self, path: str, query: Mapping[str, object] | None = None) -> Iterator[Json]:
+        """Each is in memory as a whole."""
+        query = {"limit": _PAGE_SIZE, **(query or {})}
+        while True:
+            metadata: Json = {}
+            yield {"items": list(self._page(path, query, None, metadata)), "metadata": metadata}
+            query["continue"] = metadata.get("continue")
+            if not query["continue"]:
+                return
+
     def version(self, path: str, query: Mapping[str, object]) -> str:
         """The one that a list would have now."""
-        metadata: Json = {}
-        deque(self._page(path, {**query, "limit": 1}, None, metadata), maxlen=0)
-        return str(metadata.get("resourceVersion", ""))
+        return str(next(self.pages(path, {**query, "limit": 1}))["metadata"].get("resourceVersion", ""))
 
     def watch(
         self, path: str, query: Mapping[str, object], metadata_only: bool, sieve: Sieve | None = None

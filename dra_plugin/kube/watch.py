@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _LIST_S = 300.0  # the API server forgets a paged list after as long
 _SOUND_AFTER_S = 5.0  # a watch that ends sooner is opened again after ever longer pauses
+_MAX_RETURNS = 3
 
 
 class Backoff:
@@ -40,6 +41,7 @@ class Backoff:
 class _Place:
     version: str = ""  # the last one seen; none at first and after a gap
     has_broken: bool = False
+    returns: int = 0  # to this version in a row, each time with an API server that could list
 
 
 def follow_metadata(
@@ -79,15 +81,21 @@ def follow_objects(
     """`on_list` gets all that there are, at first and after a gap. True means deleted.
 
     A watch that breaks goes on from its last version: a list by every node is the most that we can ask of
-    an API server. `on_attempt` is told why a list or a watch could not be started, or None that it was;
+    an API server. It is made only if that keeps failing.
+
+    `on_attempt` is told why a list or a watch could not be started, or None that it was;
     it returns True if it wants a new list.
     """
 
     def resume(place: _Place) -> Iterator[Json]:
-        # After a restore of etcd, a watch from a version that is still to come would be silent.
-        if place.version and place.has_broken and _is_later(place.version, api.version(path, selector)):
-            place.version = ""
+        if place.version and place.has_broken:
+            # After a restore of etcd, a watch from a version that is still to come would be silent.
+            is_restored = _is_later(place.version, api.version(path, selector))
+            place.returns += 1
+            if is_restored or place.returns > _MAX_RETURNS:
+                place.version = ""
         if not place.version:
+            place.returns = 0
             metadata: Json = {}
             items = api.items(path, selector, Deadline(_LIST_S), metadata)
             on_list(items)
@@ -124,17 +132,20 @@ def _follow(
             for event in events:
                 if event["type"] != "BOOKMARK":
                     on_event(event["type"], event["object"])
-                place.version = event["object"]["metadata"]["resourceVersion"]
+                place.version, place.returns = event["object"]["metadata"]["resourceVersion"], 0
         except ApiError as error:
             failure = error
-            place.has_broken |= error.status != HTTPStatus.TOO_MANY_REQUESTS
+            if error.status == HTTPStatus.TOO_MANY_REQUESTS:
+                place.returns = 0
+            else:
+                place.has_broken = True
             if error.status == HTTPStatus.GONE:
                 place.version = ""
                 if is_returning:
                     continue  # as is usual after an API server's restart; the pause has been made
         if trial and not trial.left:
             backoff.reset()
-            complaint = ""
+            complaint, place.returns = "", 0
         if failure:
             metrics.WATCH_ERRORS.labels(resource).inc()
             if str(failure) != complaint:
