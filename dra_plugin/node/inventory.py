@@ -14,8 +14,9 @@ from dra_plugin.model.withdrawals import Withdrawal
 from dra_plugin.node.card_records import CardRecords
 from dra_plugin.node.health import HealthLog
 from dra_plugin.node.locks import Locks
+from dra_plugin.node.polling import Polling
 from dra_plugin.node.withdrawals import Withdrawals
-from dra_plugin.threads import Deadline
+from dra_plugin.threads import Deadline, Loops
 from partition.cards import Card, PciDevice, Placement
 from partition.discovery import Bus
 from partition.errors import HardwareError, Interrupted, NoDriver, Unreachable
@@ -95,6 +96,9 @@ class Inventory:
 
     def cards(self) -> dict[str, Card]:
         return {slot.pci.address: card for slot in self.slots() if (card := slot.card)}
+
+    def start(self, loops: Loops, interval: float) -> None:
+        Polling(self, loops, interval).start()
 
     def watch(self, bus_changed: Callable[[], None]) -> None:
         self._bus.watch(bus_changed)

@@ -9,11 +9,14 @@ import functools
 import logging
 import threading
 import time
+from typing import TYPE_CHECKING
 
 from dra_plugin.model.refusal import Refusal
-from dra_plugin.node.inventory import Inventory, Slot
 from dra_plugin.threads import Deadline, Loops
 from partition.errors import HardwareError, Hung
+
+if TYPE_CHECKING:
+    from dra_plugin.node.inventory import Inventory, Slot
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +26,7 @@ _READ_ANYWAY = 30  # intervals
 
 
 class Polling:
-    def __init__(self, inventory: Inventory, loops: Loops, interval_s: float) -> None:
+    def __init__(self, inventory: "Inventory", loops: Loops, interval_s: float) -> None:
         self._inventory = inventory
         self._loops = loops
         self._interval_s = interval_s
@@ -65,7 +68,7 @@ class Polling:
                     else:
                         slots[address].wake.set()
 
-    def _follow(self, slot: Slot) -> None:
+    def _follow(self, slot: "Slot") -> None:
         while self._inventory.slot(slot.pci.address) is slot and not self._loops.stopping.is_set():
             # A failure is noted in the slot; or the card is being worked on, which reads it too.
             with contextlib.suppress(HardwareError, Refusal):
@@ -76,7 +79,7 @@ class Polling:
                 self._rest(slot)
             slot.wake.clear()
 
-    def _rest(self, slot: Slot) -> None:
+    def _rest(self, slot: "Slot") -> None:
         pause, latest = self._interval_s, Deadline(self._interval_s * _READ_ANYWAY)
         while pause > 0 and not slot.wake.wait(pause) and not self._loops.stopping.is_set():
             pause = min(slot.unchanged_at + self._interval_s * _GLANCE_LASTS - time.monotonic(), latest.left)

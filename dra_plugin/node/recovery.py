@@ -37,7 +37,7 @@ class Recovery:
         parts = self._parts
         try:
             if parts.ledger.unreadable:  # any card might be held
-                _rebuild_unreadable(parts, Deadline(_ATTEMPT_S))
+                rebuild_unreadable(parts, Deadline(_ATTEMPT_S))
         except (Refusal, OSError) as error:
             log.error("No claim is served until the unreadable records are rebuilt: %s", error)
             return False
@@ -51,7 +51,7 @@ class Recovery:
         return True
 
 
-def _rebuild_unreadable(parts: Parts, deadline: Deadline) -> None:
+def rebuild_unreadable(parts: Parts, deadline: Deadline) -> None:
     """The file's name gives the UID, and the claim its devices. What a vanished claim left on a card
     counts as foreign from here on: left alone while busy, replaced when idle and in the way."""
     uids = list(parts.ledger.unreadable)

@@ -37,7 +37,6 @@ from dra_plugin.node.monitors import Monitors
 from dra_plugin.node.offering import Offering
 from dra_plugin.node.parts import Parts
 from dra_plugin.node.phases import phase, timing_phases
-from dra_plugin.node.polling import Polling
 from dra_plugin.node.prepare import prepare
 from dra_plugin.node.rebinding import Rebinding
 from dra_plugin.node.records import ClaimRecord
@@ -127,7 +126,7 @@ class Node:
 
     def start(self, loops: Loops) -> None:
         """Returns at once. Nothing on a card is destroyed that was not already being released."""
-        Polling(self.parts.inventory, loops, self._settings.poll_interval_s).start()
+        self.parts.inventory.start(loops, self._settings.poll_interval_s)
         loops.start("housekeeping", lambda: self._keep_house(loops))
 
     def offers(self, terms: Terms) -> list[CardOffers] | None:
