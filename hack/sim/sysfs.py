@@ -163,7 +163,11 @@ def set_driver(sys: Path, pci: str, driver: str | None) -> None:
     path = device(sys, pci)
     facts = [line for line in (path / "uevent").read_text().splitlines() if not line.startswith("DRIVER=")]
     if old := driver_of(sys, pci):
-        files.remove(sys / "bus/pci/drivers" / old / pci, path / "driver")
+        entry, gone = sys / "bus/pci/drivers" / old / pci, sys.parent / ".unbound"
+        if entry.is_symlink():  # kept, because sysfs gives no later entry the same inode
+            files.make_directory(gone)
+            entry.rename(gone / str(entry.lstat().st_ino))
+        files.remove(path / "driver")
     if driver:
         facts.insert(0, f"DRIVER={driver}")
         files.link(sys / "bus/pci/drivers" / driver / pci, path)
