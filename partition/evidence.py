@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 # A second change within one tick of a file system's clock leaves the same stamp.
 _TICK_NS = 2_000_000_000
+_LONGEST_S = 600.0  # a read error that has passed may have hidden a file
 
 _Stamp = tuple[int, int, int]
 
@@ -19,6 +20,7 @@ class Evidence:
     def __init__(self) -> None:
         self._stamps: dict[str, _Stamp] = {}
         self._absent: set[str] = set()  # their coming shows in the folder above
+        self._until = time.monotonic() + _LONGEST_S
         self._is_too_new = False
 
     def note(self, path: str) -> None:
@@ -32,7 +34,8 @@ class Evidence:
             self._absent.add(path)
 
     def holds(self) -> bool:
-        return not self._is_too_new and all(_stamp(path) == stamp for path, stamp in self._stamps.items())
+        is_usable = not self._is_too_new and time.monotonic() < self._until
+        return is_usable and all(_stamp(path) == stamp for path, stamp in self._stamps.items())
 
 
 class Finding(Generic[T]):
