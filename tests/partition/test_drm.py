@@ -1,5 +1,7 @@
 """Cards that are known from the kernel alone."""
 
+import builtins
+import io
 import os
 import shutil
 from pathlib import Path
@@ -105,9 +107,15 @@ def test_an_amd_card_encodes_unless_its_architecture_cannot(node, version, encod
 
 def test_a_poll_reads_nothing_that_the_cards_driver_answers(node, monkeypatch):
     node = node("MI300X")
-    first, read, read_text = node.card(), set(), Path.read_text
+    first, read, real = node.card(), set(), io.open
     device, vendor = node.found()[FIRST]
-    monkeypatch.setattr(Path, "read_text", lambda path, **how: read.add(path.name) or read_text(path, **how))
+
+    def noting(path, *arguments, **how):
+        read.add(Path(path).name)
+        return real(path, *arguments, **how)
+
+    for module in (builtins, io):  # pathlib opens through the second
+        monkeypatch.setattr(module, "open", noting)
     assert vendor.recognises(device)
     assert vendor.examine(device)[0] == first
     assert read == {"dev"}
