@@ -18,7 +18,7 @@ test-fast: setup ## Run the product's quick tests, which need no cluster and no 
 soak: setup ## Run PODS pods among kills chosen by SEED, and repeat the randomised tests many times (needs root)
 	$(PYTEST) --soak --soak-pods $(PODS) --soak-seed $(SEED) --timeout 3000 --capture=no $(SOAK) $(PYTEST_FLAGS)
 
-bench: setup ## Time verdicts in bursts of pods, starts during upgrades, and admission (needs root)
+bench: setup ## Measure the figures of docs/performance.md (needs root)
 	$(PYTEST) --soak --quiet --capture=no tests/lab/test_burst.py tests/lab/bench_*.py
 
 lint: setup ## Check style, types, import layers and generated code

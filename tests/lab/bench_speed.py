@@ -1,5 +1,6 @@
 """The figures of docs/performance.md, on eight simulated H100s. `make bench` runs it."""
 
+import collections
 import json
 import re
 import statistics
@@ -15,12 +16,15 @@ pytestmark = [pytest.mark.lab, pytest.mark.timeout(1200)]
 
 CARVE = "nvmlDeviceCreateGpuInstanceWithPlacement"
 IDLE_S, CHURN_S = 60, 60
+EACH_KIND, WATCHES = 24, 50
 # All that the plugin may write, but for its Node's labels: the kubelet writes there too.
 _WRITES = re.compile(
     r'^apiserver_request_total\{.*resource="(?:resourceslices|resourceclaims|physicalgpus|events)"'
     r'.*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*\} (\S+)$',
     re.M,
 )
+_PHASES = re.compile(r'^gpu_dra_prepare_phase_duration_seconds_sum\{.*phase="(\w+)".*\} (\S+)$', re.M)
+_SERVER_CPU = re.compile(r"^process_cpu_seconds_total (\S+)$", re.M)
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +41,13 @@ def load(lab, *scenario):
 
 def report(title, figures):
     print(f"\n{title}: {json.dumps(figures)}")
+
+
+def phase_seconds(lab):
+    found = collections.Counter()
+    for name, seconds in _PHASES.findall(lab.run("plugin", "metrics")):
+        found[name] += float(seconds)
+    return found
 
 
 def cpu_percent(processes, action):
@@ -57,9 +68,12 @@ def test_whole_cards(lab):
 
 
 def test_each_kind(lab):
-    report("a whole card", load(lab, "one_by_one", "", 24))
-    report("a first partition", load(lab, "one_by_one", "-mig-1g10gb-6", 24))
-    report("a first MPS share", load(lab, "one_by_one", "-mps", 24))
+    kinds = {"a whole card": "", "a first partition": "-mig-1g10gb-6", "a first MPS share": "-mps"}
+    for title, suffix in kinds.items():
+        before = phase_seconds(lab)
+        report(title, load(lab, "one_by_one", suffix, EACH_KIND))
+        spent = phase_seconds(lab) - before
+        report("  mean ms by phase", {name: round(s / EACH_KIND * 1000, 1) for name, s in spent.items()})
     assert lab.leftovers() == []
 
 
@@ -110,3 +124,20 @@ def test_other_nodes_claims(lab):
     lab.run("plugin", "start")
     plugin = product_processes(lab)["plugin"]
     report("a start that lists them", {"cpu_s": cpu_seconds(plugin), "peak_rss_mib": peak_mib(plugin)})
+
+
+def test_what_a_watch_costs_the_api_server(lab):
+    def server_seconds():
+        return float(_SERVER_CPU.search(lab.kubectl("get", "--raw", "/metrics"))[1])
+
+    def run(*scenario):
+        before, figures = server_seconds(), load(lab, *scenario)
+        return figures, server_seconds() - before
+
+    load(lab, "other_nodes_claims", 10_000 - len(lab.get("resourceclaims")))
+    (_, alone), (watched, together) = (run("watched_churn", count, 100, 30) for count in (0, WATCHES))
+    assert watched["events"] == WATCHES * 100 * 30
+    each_us = round((together - alone) / watched["events"] * 1e6)
+    report(f"{WATCHES} more watches", watched | {"server_cpu_us_per_event": each_us})
+    listed, seconds = run("lists", 10)
+    report("a list of them", listed | {"server_cpu_s": round(seconds / 10, 2)})

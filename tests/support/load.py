@@ -146,13 +146,46 @@ def churn(per_second, seconds):
 
     def change(number):
         time.sleep(max(0, start + number / int(per_second) - time.monotonic()))
-        patch = [{"op": "add", "path": "/metadata/labels", "value": {"turn": str(number)}}]
-        return len(json.dumps(api.request("PATCH", f"{CLAIMS}/{names[number % len(names)]}", patch)))
+        patch = [{"op": "add", "path": "/metadata/labels", "value": {"turn": uuid.uuid4().hex}}]
+        api.request("PATCH", f"{CLAIMS}/{names[number % len(names)]}", patch)
 
     with ThreadPoolExecutor(8) as pool:
-        sizes = list(pool.map(change, range(count)))
+        list(pool.map(change, range(count)))
     spent = time.monotonic() - start
-    return {"per_second": round(count / spent, 1), "seconds": spent, "claim_bytes": statistics.median(sizes)}
+    return {"per_second": round(count / spent, 1), "seconds": spent}
+
+
+def watched_churn(watches, per_second, seconds):
+    """The churn, followed on a connection each by watches that stand for other nodes."""
+    config.load_kube_config()
+    changes = int(per_second) * int(seconds)
+    version = api.request("GET", CLAIMS, None, {"limit": "1"})["metadata"]["resourceVersion"]
+
+    def follow(_):
+        stream = client.CustomObjectsApi().list_cluster_custom_object(
+            "resource.k8s.io",
+            "v1",
+            "resourceclaims",
+            watch=True,
+            resource_version=version,
+            _preload_content=False,
+        )
+        events = size = 0
+        for chunk in stream.stream(1 << 16):
+            events, size = events + chunk.count(b"\n"), size + len(chunk)
+            if events >= changes:
+                break
+        return events, size
+
+    with ThreadPoolExecutor(int(watches) + 1) as pool:
+        following = pool.map(follow, range(int(watches)))
+        figures, seen = churn(per_second, seconds), list(following)
+    events, size = sum(each[0] for each in seen), sum(each[1] for each in seen)
+    return figures | {"events": events, "bytes_per_event": size // max(events, 1)}
+
+
+def lists(count):
+    return {"claims": min(sum(1 for _ in api.items(CLAIMS)) for _ in range(int(count)))}
 
 
 if __name__ == "__main__":
