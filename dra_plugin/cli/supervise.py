@@ -19,6 +19,7 @@ from partition.mps.client import SOCKET_NAME
 from partition.mps.fleet import Fleet
 from partition.mps.keeper import Settings
 from partition.mps.server import listen
+from partition.mps.unwanted import Unwanted
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +46,17 @@ def supervise(options: argparse.Namespace) -> int:
 
 def _run(options: argparse.Namespace, socket: Path, stopping: threading.Event) -> None:
     fleet = Fleet(Settings(host_of(options), options.mps_dir, options.mps_shm_size))
+    unwanted = Unwanted(socket)
+
+    def restore() -> None:
+        names = unwanted.names()
+        fleet.restore(names)
+        for name in names:
+            unwanted.discard(name)
+
     socket.unlink(missing_ok=True)
     try:
-        fleet.restore()
-        listen(socket, fleet, __version__)
+        listen(socket, fleet, __version__, first=restore)
         log.info("Listening on %s", socket)
         stopping.wait()
         log.info("Stopping the daemons; their mounts and records stay for the next supervisor")

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -24,12 +25,15 @@ class Fleet:
         self._keepers: dict[str, Keeper] = {}
         self._closing = False
 
-    def restore(self) -> None:
+    def restore(self, unwanted: Collection[str] = ()) -> None:
         """Takes over what an earlier supervisor left. The daemons start in the background."""
         self._settings.base.mkdir(parents=True, exist_ok=True)
         for folder in sorted(self._settings.base.iterdir()):
             if NAME.fullmatch(folder.name) and Folders(folder).record.exists():
-                self._restore(folder.name)
+                if folder.name in unwanted:
+                    self._clear_away(folder.name)
+                else:
+                    self._restore(folder.name)
 
     def ensure(self, spec: DaemonSpec) -> Daemon:
         while True:
@@ -86,8 +90,10 @@ class Fleet:
             record = replace(record, last_failure="the MPS supervisor was restarted")
             self._keepers[name] = Keeper(name, self._settings, record)
             return
-        # Half made, half removed, or of an earlier boot: no container has it.
-        keeper = self._keepers[name] = Keeper(name, self._settings, Record(boot_id))
+        self._clear_away(name)  # half made, half removed, or of an earlier boot: no container has it
+
+    def _clear_away(self, name: str) -> None:
+        keeper = self._keepers[name] = Keeper(name, self._settings, Record(self._boot_id()))
         try:
             keeper.remove()
         except (HardwareError, OSError) as error:

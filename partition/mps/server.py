@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,13 @@ _REQUEST_DEADLINE_S = 5.0
 _ACCEPT_RETRY_S = 0.1
 
 
-def listen(path: Path, fleet: Fleet, release: str | None = None) -> None:
-    """Serves in the background for as long as the process lives, each call in a thread."""
+def listen(
+    path: Path, fleet: Fleet, release: str | None = None, first: Callable[[], None] = lambda: None
+) -> None:
+    """Serves in the background for as long as the process lives, each call in a thread.
+
+    While `first` runs, calls wait and are not refused.
+    """
     listener = socket.socket(socket.AF_UNIX)
     # Under another name until it listens, so that the file's presence means readiness.
     draft = path.with_name(f"{path.name}.tmp")
@@ -32,6 +38,7 @@ def listen(path: Path, fleet: Fleet, release: str | None = None) -> None:
     draft.chmod(0o600)
     listener.listen(socket.SOMAXCONN)
     os.replace(draft, path)
+    first()
     threading.Thread(target=_accept, args=(listener, fleet, release), name="mps-calls", daemon=True).start()
 
 

@@ -130,6 +130,24 @@ def test_the_next_supervisor_starts_the_daemons_in_the_same_mounts(supervisor, u
 
 
 @one_protocol
+def test_the_next_supervisor_removes_a_daemon_whose_stop_was_missed(supervisor, uuids):
+    specs = [DaemonSpec(name, (uuid,)) for name, uuid in zip(("gone", "back"), uuids, strict=True)]
+    _, wanted_again = map(supervisor.ensure, specs)
+    supervisor.end(signal.SIGKILL)
+    for spec in specs:
+        with pytest.raises(SupervisorDown):
+            supervisor.stop(spec.name)
+    with pytest.raises(SupervisorDown):
+        supervisor.ensure(specs[1])
+
+    supervisor.start()
+    assert (os.listdir(supervisor.mps_dir), list(supervisor.pids("gone"))) == (["back"], [])
+    assert restarted(supervisor, wanted_again).restarts == 1
+    supervisor.stop("back")
+    assert sorted(os.listdir(supervisor.socket.parent)) == ["mps.lock", "mps.sock"]
+
+
+@one_protocol
 def test_an_unreadable_record_keeps_its_mounts_and_one_of_another_boot_does_not(supervisor, uuids):
     newer, _ = (supervisor.ensure(DaemonSpec(n, (u,))) for n, u in zip(("newer", "old"), uuids, strict=True))
     before = mounts(newer)
