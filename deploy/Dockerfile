@@ -37,6 +37,8 @@ COPY --from=toolkit /artifacts/rpm/usr/bin/nvidia-cdi-hook /usr/bin/nvidia-cdi-h
 COPY --from=hook /gpu-dra-limit-hook /usr/bin/gpu-dra-limit-hook
 # By default each of some forty threads may get a heap of its own, and none gives memory back.
 ENV MALLOC_ARENA_MAX=2
+# Each would also fill a cache of freed blocks, slowly, up to 240 kB.
+ENV GLIBC_TUNABLES=glibc.malloc.tcache_count=0
 ENTRYPOINT ["gpu-dra"]
 CMD ["serve"]
 COPY --from=build /out/usr/local /usr/local
