@@ -16,6 +16,7 @@ from hypothesis.stateful import (
 )
 
 from dra_plugin.model.refusal import Refusal
+from dra_plugin.node.ledger import Ledger
 from tests.support.claims import CARD, config, result, share
 from tests.support.conflicts import Held, conflicts_among
 
@@ -92,7 +93,7 @@ class AnyOrder(RuleBasedStateMachine):
         name = self.allocated[pick % len(self.allocated)]
         expected = self.conflicts([*self.prepared, name])
         try:
-            self.node.prepare(self.refs[name], seconds=0.01)
+            self.node.prepare(self.refs[name])
             message = None
         except Refusal as refusal:
             message = str(refusal)
@@ -140,7 +141,9 @@ class AnyOrder(RuleBasedStateMachine):
 
 
 @pytest.mark.slow
-def test_no_order_of_events_breaks_a_rule(node, pytestconfig):
+def test_no_order_of_events_breaks_a_rule(node, pytestconfig, monkeypatch):
+    # Steps come one at a time, so a prepare that waits for a release would wait out its deadline.
+    monkeypatch.setattr(Ledger, "wait_for_change", lambda *_: False)
     examples = 400 if pytestconfig.getoption("--soak") else 15
     machine = seed(20261225)(lambda: AnyOrder(node))
     run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=40))
