@@ -74,6 +74,7 @@ def test_the_supervisor_loads_none_of_the_plugins_libraries():
     assert {"grpc", "kubernetes", "pydantic", "pynvml"}.isdisjoint(loaded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", [None, "", "clusters: [", "- 1"])
 def test_a_bad_kubeconfig_ends_with_one_line_that_names_it(tmp_path, content):
     path = tmp_path / "config"

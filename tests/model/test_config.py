@@ -97,6 +97,7 @@ JSON = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.sampled_from(["GpuConfig", "MigDeviceConfig"]), st.dictionaries(WORDS, JSON, max_size=3))
 def test_any_input_gives_a_config_or_one_short_line(kind, fields):
     try:

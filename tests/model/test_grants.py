@@ -55,6 +55,7 @@ def test_a_grant_with_a_selector_is_not_for_the_card_whose_name_it_has():
     assert not grant(CARD, "a", selector={"matchLabels": {"pool": "other"}}).covers(CARD, LABELS)
 
 
+@pytest.mark.slow
 @given(st.frozensets(names, max_size=40))
 def test_the_filter_fits_an_attribute_and_passes_every_granted_namespace(namespaces):
     text = grant_filter(namespaces)

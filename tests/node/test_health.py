@@ -23,6 +23,7 @@ def open_cards(node):
     return {name[: len(CARD)] for name in node.open_offers()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_fault_outlasts_a_harmless_xid_and_a_restart_and_ends_with_a_reset(sim, node, message):
     listed, other = node.publish().keys(), node.card(1)

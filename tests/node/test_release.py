@@ -17,6 +17,7 @@ def test_a_destroy_that_is_briefly_in_use_is_waited_for(node, sim):
     node.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_destroy_that_stays_in_use_keeps_the_record_and_completes_later(node, sim):
     ref = node.hold("a", SMALL)
     sim.fail("nvmlGpuInstanceDestroy", IN_USE, times=4)
