@@ -1,7 +1,6 @@
 """containerd, with runc and the pods' network."""
 
 import json
-import socket
 from pathlib import Path
 
 from hack.cluster import api, cgroups, layout, packages, services
@@ -85,13 +84,15 @@ def _base_spec() -> dict[str, object]:
 
 
 def start() -> None:
+    # Its socket answers while it still recovers its containers, and a kubelet that calls then exits.
+    before = _boots()
     services.start("containerd", "containerd", f"--config={_CONFIG}")
-    wait_for("containerd", _answers, lambda: log_tail("containerd"))
+    wait_for("containerd", lambda: _boots() > before, lambda: log_tail("containerd"))
 
 
-def _answers() -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        return probe.connect_ex(str(layout.CONTAINERD_SOCKET)) == 0
+def _boots() -> int:
+    log = layout.log_file("containerd")
+    return log.read_bytes().count(b"containerd successfully booted") if log.exists() else 0
 
 
 def kill_with_containers() -> None:
