@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from hack import cluster
+from hack.cluster.errors import log_tail
 from tests.support import lab_api
 from tests.support.lab import Lab
 from tests.support.manifests import ANY_CLASS
@@ -26,7 +27,7 @@ class Labs:
     def fresh(self, gpus, *options, gates="all", controller=False):
         """The plugin must work without the controller, and the lab starts sooner."""
         options = ("--set", f"controller.enabled={controller}".lower(), *options)
-        if gates != self.gates:
+        if gates != self.gates or cluster.unexpected_exits():  # so that one crash fails one test
             self.down()
         self.lab.run("reset" if self.gates else "up", "--gpus", gpus, "--gates", gates, *options)
         self.gates = gates
@@ -52,5 +53,6 @@ def fresh_lab(labs):
     yield labs.fresh
     if labs.gates:
         assert labs.lab.sim.report()["harm"] == []
-        assert cluster.unexpected_exits() == {}
+        exits = cluster.unexpected_exits()
+        assert exits == {}, "\n".join(map(log_tail, exits))
         assert "Traceback" not in labs.lab.run("plugin", "logs") + labs.lab.run("logs", "controller")
