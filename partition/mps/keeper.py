@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _MISSES = 3  # a restart ends every client's work, so one slow answer must not cause it
 _STEADY_S = 60.0  # a run that lasts this long resets the back-off
 _EXIT_NOTICE_S = 0.1
+_DRIVER_CHANGED = "the driver was unloaded or replaced"
 
 
 @dataclass(frozen=True)
@@ -158,8 +159,8 @@ class Keeper:
         """Returns why the daemon does not answer, if so, and ends a run that is beyond hope."""
         run = self._run
         assert run
-        if loaded_version(self._settings.host) != run.control.driver.version:
-            return self._fail("the driver was unloaded or replaced")
+        if self._has_lost_its_driver(run):
+            return self._fail(_DRIVER_CHANGED)
         try:
             run.control.ping()
         except HardwareError as error:
@@ -173,6 +174,9 @@ class Keeper:
             return self._fail(run.epitaph())
         self._misses = 0
         return ""
+
+    def _has_lost_its_driver(self, run: Run) -> bool:
+        return loaded_version(self._settings.host) != run.control.driver.version
 
     def _fail(self, reason: str) -> str:
         log.warning("MPS daemon %s has failed: %s", self.name, reason)
@@ -203,6 +207,8 @@ class Keeper:
             control = control_for(spec, link_driver(settings.host, folders.own), folders, settings.answer_s)
             self._run = Run(control, self._processes.mark, self._wake.set)
             self._run.wait_until_ready(settings.start_s)
+            if self._has_lost_its_driver(self._run):  # the next check would end it under its clients
+                raise HardwareError(_DRIVER_CHANGED)
             again = bool(self.record.run_id)
             self._save(run_id=uuid.uuid4().hex, restarts=self.record.restarts + again)
         except (HardwareError, OSError) as error:

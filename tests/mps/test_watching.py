@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from partition.errors import HardwareError
+from partition.mps import keeper
 from partition.mps.client import DaemonSpec
 from partition.mps.fleet import Fleet
 from partition.mps.keeper import Settings
@@ -98,3 +99,18 @@ def test_logs_are_trimmed_and_a_new_driver_is_followed(make_fleet, sim, uuids, c
     again = next_run(fleet, daemon)
     assert again.pipe_dir == daemon.pipe_dir
     assert connect(again)[1]["memoryLimitsMiB"] == [2048, 2048]  # protocol 3 has one limit for all
+
+
+@one_protocol
+def test_a_daemon_is_refused_if_the_driver_changed_as_it_started(make_fleet, sim, uuids, monkeypatch):
+    fleet, spec, start = make_fleet(), DaemonSpec("a", uuids), keeper.Run
+
+    def start_late(*arguments):
+        monkeypatch.setattr(keeper, "Run", start)
+        sim.load_driver("615.71.09")
+        return start(*arguments)
+
+    monkeypatch.setattr(keeper, "Run", start_late)
+    with pytest.raises(HardwareError, match="the driver was unloaded or replaced"):
+        fleet.ensure(spec)
+    assert fleet.ensure(spec).pipe_subdir == "default"  # as in protocol 3
