@@ -18,12 +18,14 @@ from dra_plugin.kubelet.plugin import KubeletPlugin, SocketError
 from dra_plugin.kubelet.standby import Standby
 from dra_plugin.node.active_lock import ActiveLock
 from dra_plugin.probes import serve_http
-from dra_plugin.threads import Deadline, Loops
+from dra_plugin.threads import SPARE_S, Deadline, Loops
+from partition.linux import trim_heap
 
 log = logging.getLogger(__name__)
 
 _DRAIN_S = 45.0  # as long as the kubelet waits for a call
 _RECHECK_S = 5.0
+_SHRINK_EVERY_S = 10.0
 # A prepare gives way at each of its hundred system calls, by default for 5 ms to any thread that computes.
 _SWITCH_S = 0.0005
 _LONGEST_STANDBY_S = 90.0  # more than a predecessor's pod may take to terminate
@@ -67,7 +69,9 @@ class Instance:
         try:
             if self._take_over(told_to_stop):
                 self._activate()
-                told_to_stop.wait()
+                while not told_to_stop.wait(_SHRINK_EVERY_S):
+                    self._api.close_spare_connections(SPARE_S)
+                    trim_heap()
                 log.info("Stopping; prepared devices and published slices stay as they are")
         finally:
             self._standby.settle(self._active.node if self._active else None)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlencode
+from weakref import WeakKeyDictionary
 
 import urllib3
 
@@ -74,6 +75,12 @@ class Api:
             raise ApiError(0, f"cannot use {source}: {error}") from None
         self._connection.pool.connection_pool_kw["socket_options"] = _SOCKET_OPTIONS
         self._silence_s = silence_s
+        self._last_used: WeakKeyDictionary[object, float] = WeakKeyDictionary()
+
+    def close_spare_connections(self, unused_s: float) -> None:
+        """Those that had no request for that long. One that a call or a watch holds stays open."""
+        since = time.monotonic() - unused_s
+        self._connection.close_waiting(lambda each: self._last_used.get(each, since) <= since)
 
     def request(
         self,
@@ -185,6 +192,8 @@ class Api:
             )
         except (urllib3.exceptions.HTTPError, OSError) as error:
             raise ApiError(0, f"no answer from the API server: {error}") from None
+        if response.connection:
+            self._last_used[response.connection] = time.monotonic()
         if response.status >= 300:
             message = _message(b"".join(_body(response, Deadline(min(timeout_s, _TIMEOUT_S)))))
             raise ApiError(response.status, message, _pause_s(response.headers.get("Retry-After")))

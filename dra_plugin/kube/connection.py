@@ -21,6 +21,14 @@ class Connection:
     pool: urllib3.PoolManager
     credentials: Callable[[], dict[str, str]]  # headers, asked for at each request; may raise OSError
 
+    def close_waiting(self, is_spare: Callable[[object], bool]) -> None:
+        """urllib3 has no call for this. It opens a closed connection again when its turn comes."""
+        if waiting := self.pool.connection_from_url(self.url).pool:
+            with waiting.mutex:
+                for connection in waiting.queue:
+                    if connection and is_spare(connection):
+                        connection.close()
+
 
 def connect(kubeconfig: str | None) -> Connection:
     """With no kubeconfig, the pod's service account is used."""

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import cast
 
 import grpc
 from google.protobuf import message_factory
@@ -19,6 +20,7 @@ from dra_plugin.kubelet.dra_service import DraService, Driver
 from dra_plugin.kubelet.health_service import SERVICES, HealthService
 from dra_plugin.kubelet.wire import dra_pb2, health_pb2, registration_pb2
 from dra_plugin.model.names import DRIVER
+from dra_plugin.threads import ShrinkingPool
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ class KubeletPlugin:
         self._driver = driver
         self._health = health
         self._dra_socket, self._registration_socket = _socket_paths(kubelet_root, pod_uid)
-        self._servers: list[grpc.Server] = []
+        self._servers: list[tuple[grpc.Server, ShrinkingPool]] = []
 
     def start(self) -> None:
         if self._servers:
@@ -70,8 +72,9 @@ class KubeletPlugin:
         self._health.close()
         servers, self._servers, self.registered = self._servers, [], False
         # Registration last: when its socket goes, the kubelet drops the connection with the calls on it.
-        for server in servers:
+        for server, pool in servers:
             server.stop(grace_s).wait()
+            pool.shutdown(wait=False)
 
     def clear_up(self) -> None:
         """For the active instance: remove the sockets of killed ones, and lead the fixed name to this one."""
@@ -140,12 +143,15 @@ def _handler(name: str, service: ServiceDescriptor, implementation: object) -> g
     return grpc.method_handlers_generic_handler(name, methods)
 
 
-def _serve(path: Path, handlers: list[grpc.GenericRpcHandler], threads: int) -> grpc.Server:
+def _serve(
+    path: Path, handlers: list[grpc.GenericRpcHandler], threads: int
+) -> tuple[grpc.Server, ShrinkingPool]:
     if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
         raise SocketError(
             f"the socket path {path} is over {_MAX_SOCKET_PATH} bytes; use a shorter --kubelet-root"
         )
-    server = grpc.server(ThreadPoolExecutor(threads, thread_name_prefix=path.stem), handlers)
+    pool = ShrinkingPool(threads, path.stem)
+    server = grpc.server(cast(ThreadPoolExecutor, pool), handlers)  # it only calls `submit`
     path.unlink(missing_ok=True)
     try:
         server.add_insecure_port(f"unix:{path}")
@@ -153,4 +159,4 @@ def _serve(path: Path, handlers: list[grpc.GenericRpcHandler], threads: int) -> 
         raise SocketError(f"cannot listen on {path}") from None
     path.chmod(0o600)
     server.start()
-    return server
+    return server, pool

@@ -11,6 +11,7 @@ import time
 
 import pytest
 
+from dra_plugin.threads import SPARE_S
 from hack import cluster
 from tests.lab.soak_traffic import KINDS, NAMESPACES, Traffic, double_bookings, template
 from tests.support.waiting import eventually
@@ -50,9 +51,11 @@ def usage(pid):
 
 
 def idle_usage(lab, pid):
-    """The lowest over a few polls of the cards, since a probe or a poll opens something for a moment."""
+    """The lowest: a probe or a poll opens something for a moment, and spares are kept for a while."""
     samples = []
-    lab.until(lambda: samples.append(usage(pid)) or len(samples) == 30, pause=0.2)
+    lab.until(
+        lambda: samples.append(usage(pid)) or len(samples) >= 2 * SPARE_S, timeout=10 * SPARE_S, pause=1
+    )
     return {name: min(sample[name] for sample in samples) for name in ALLOWED_GROWTH}
 
 
