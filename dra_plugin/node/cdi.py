@@ -83,9 +83,13 @@ class Specs:
                 self._folder.mkdir(parents=True, exist_ok=True)
             write_atomically(path, data, 0o644, durable=False)  # start-up writes them again
 
-    def remove(self, uid: str) -> None:
+    def withdraw(self, uid: str) -> None:
+        """New containers wait. The request files stay: one that is created already would fail for good."""
         if (path := self._path(uid)).exists():  # a read-only disk refuses even to remove what is not there
             path.unlink(missing_ok=True)
+
+    def remove(self, uid: str) -> None:
+        self.withdraw(uid)
         self._request_files.remove(uid)
 
     def remove_all_but(self, uids: Collection[str]) -> None:

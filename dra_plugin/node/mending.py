@@ -91,7 +91,7 @@ class SpecMender:
                 except HardwareError:
                     # Old numbers may come to open someone else's partition, and without its daemon
                     # a container would run with no limits.
-                    parts.specs.remove(record.uid)
+                    parts.specs.withdraw(record.uid)
                     raise
             self._written_from[record] = inputs
 

@@ -42,6 +42,19 @@ def test_a_namespace_never_inherits_the_shared_memory_of_one_that_left_while_it_
     assert not (shm(node, node.hold("blue", share(MPS), namespace="blue")) / "secret").exists()
 
 
+def test_a_container_created_just_before_the_supervisor_ends_finds_all_of_its_mounts(node, supervisor):
+    ref = node.hold("created", share(MPS, 25))
+    sources = [Path(mount["hostPath"]) for mount in node.edits(ref)["mounts"]]
+    assert [path for path in sources if path.name.startswith(ref.uid)]
+    supervisor.end(signal.SIGKILL)
+    node.keep_house()
+    assert node.specs() == {}
+    assert [path for path in sources if not path.exists()] == []
+
+    node.unprepare(ref)
+    assert [path for path in sources if path.name.startswith(ref.uid) and path.exists()] == []
+
+
 def test_no_container_can_start_without_its_daemon_and_a_restart_is_reported_once(node, supervisor):
     ref = node.hold("before", share(MPS, 25))
     node.keep_house()
