@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ IN_FLIGHT = 48
 HOLD_BACK_S = 90
 STUCK_S = 300
 PODS_PER_SAMPLE = 50
+# How containerd reports a start whose caller has gone. It kills the shim if that is still starting.
+CANCELLED = re.compile("context canceled|failed to start shim: .*signal: killed")
 # How many of 20 pods are of each kind, and their claim.
 KINDS = {
     "whole": (2, claim("", WHOLE)),
@@ -145,7 +148,7 @@ class Traffic:
                 continue
             created, kind, namespace, seconds = self._flying.pop(name)
             end = status.get("containerStatuses", [{}])[0].get("state", {}).get("terminated", {})
-            if created < self._kubelet_killed and "context canceled" in end.get("message", ""):
+            if created < self._kubelet_killed and CANCELLED.search(end.get("message", "")):
                 self.repeated += 1
                 self._create(kind, namespace, seconds)
             else:
