@@ -11,6 +11,7 @@ from dra_plugin.threads import Deadline
 from partition.cards import Card
 from partition.converge import is_provided
 from partition.errors import HardwareError
+from partition.mps.client import SupervisorError
 from partition.vendor import Edits, Vendor
 
 _RETRY_S = 60.0  # on Ampere each attempt to change the mode is a reset
@@ -88,10 +89,11 @@ class SpecMender:
                 try:
                     # A partition that was carved again can have a new UUID, which its daemon must get.
                     parts.specs.write(record, cards, drivers, parts.daemons.ensure(record, cards, deadline))
-                except HardwareError:
-                    # Old numbers may come to open someone else's partition, and without its daemon
-                    # a container would run with no limits.
+                except SupervisorError:  # without its daemon a container would run with no limits
                     parts.specs.withdraw(record.uid)
+                    raise
+                except HardwareError:  # old numbers may come to open someone else's partition
+                    parts.specs.remove(record.uid)
                     raise
             self._written_from[record] = inputs
 

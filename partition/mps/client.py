@@ -30,7 +30,11 @@ _CLIENTS_DEADLINE_S = 10.0
 _LIST_DEADLINE_S = 3.0
 
 
-class SupervisorDown(HardwareError):
+class SupervisorError(HardwareError):
+    """The supervisor has not done what it was asked to."""
+
+
+class SupervisorDown(SupervisorError):
     """The supervisor cannot be reached. A call that was under way may or may not have taken effect."""
 
 
@@ -133,9 +137,9 @@ class Supervisor:
         with self._understanding():
             reply = json.loads(line)
             if reply["version"] != VERSION:
-                raise HardwareError(version_mismatch(reply["version"], VERSION))
+                raise SupervisorError(version_mismatch(reply["version"], VERSION))
             if "error" in reply:
-                raise HardwareError(reply["error"])
+                raise SupervisorError(reply["error"])
             return dict(reply)
 
     def _exchange(self, request: bytes, end: float) -> bytes:
@@ -157,7 +161,7 @@ class Supervisor:
         try:
             yield
         except (ValueError, KeyError, TypeError) as error:
-            raise HardwareError(f"the MPS supervisor's reply makes no sense: {error!r}") from None
+            raise SupervisorError(f"the MPS supervisor's reply makes no sense: {error!r}") from None
 
 
 def version_mismatch(supervisors: object, plugins: object) -> str:

@@ -97,6 +97,7 @@ def test_a_spec_is_withheld_while_another_instance_stands_in_its_partitions_plac
     sim.make_instance(PCI, "3g.40gb", 4)
     node.keep_house()
     assert (node.specs(), layout(sim)) == ({}, (True, [("3g.40gb", 4)]))
+    assert list((node.settings.state_dir / "requests").iterdir()) == []  # so a created container cannot start
     sim.remove_instance(PCI, 4)
     node.keep_house()
     assert len(node.nodes(ref)) == 3

@@ -55,7 +55,7 @@ def test_a_container_created_just_before_the_supervisor_ends_finds_all_of_its_mo
     assert [path for path in sources if path.name.startswith(ref.uid) and path.exists()] == []
 
 
-def test_no_container_can_start_without_its_daemon_and_a_restart_is_reported_once(node, supervisor):
+def test_no_container_is_created_without_its_daemon_and_a_restart_is_reported_once(node, supervisor):
     ref = node.hold("before", share(MPS, 25))
     node.keep_house()
     supervisor.end(signal.SIGTERM)
