@@ -23,7 +23,11 @@ class Connection:
 
     def close_waiting(self, is_spare: Callable[[object], bool]) -> None:
         """urllib3 has no call for this. It opens a closed connection again when its turn comes."""
-        if waiting := self.pool.connection_from_url(self.url).pool:
+        try:
+            waiting = self.pool.connection_from_url(self.url).pool
+        except urllib3.exceptions.LocationValueError:  # every request reports that
+            return
+        if waiting:
             with waiting.mutex:
                 for connection in waiting.queue:
                     if connection and is_spare(connection):

@@ -1,13 +1,15 @@
 """Requests and watches against an API server that is down, slow, busy, forgetful or silent."""
 
 import random
+import re
 import threading
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
 from dra_plugin.kube import grants
-from dra_plugin.kube.api import CLAIMS, Api
+from dra_plugin.kube.api import CLAIMS, Api, ApiError
 from dra_plugin.kube.cluster import KubeCluster
 from dra_plugin.kube.watch import follow_objects
 from dra_plugin.model.grants import Access
@@ -248,3 +250,13 @@ def test_spare_connections_are_closed_and_a_watch_keeps_its_own(server):
     add(server, "second")
     assert next(events)["object"]["metadata"]["name"] == "second"
     assert api.request("GET", f"{CLAIMS}/second")["metadata"]["name"] == "second"
+
+
+@pytest.mark.parametrize("url", ["https://127.0.0.1:99999", "htps://127.0.0.1"])
+def test_a_malformed_address_is_an_error_of_requests_alone(server, url):
+    path = Path(server.kubeconfig)
+    path.write_text(re.sub(r"http://[\d.:]+", url, path.read_text()))
+    api = Api(server.kubeconfig)
+    api.close_spare_connections(unused_s=0)
+    with pytest.raises(ApiError, match=r"99999|htps"):
+        api.request("GET", CLAIMS)
