@@ -25,8 +25,9 @@ STRETCHES = {
     "measured": (0.35, ("supervisor", "kubelet")),
 }
 PODS_PER_KILL = 20
-# What may be added between the idle moments before and after the measured stretch.
-ALLOWED_GROWTH = {"MiB": 3, "threads": 0, "descriptors": 0, "children": 0}
+# What may be added between the idle moments before and after the measured stretch. The two small pools, of
+# verdict writers and card readers, may make their last four threads late.
+ALLOWED_GROWTH = {"MiB": 3, "threads": 4, "descriptors": 0, "children": 0}
 PLACES = ("var/lib/kubelet/plugins", "var/lib/kubelet/plugins_registry", "run/cdi", "run/gpu-dra")
 
 
