@@ -78,7 +78,7 @@ def run_burst(lab, seed):
     lab.finish()
 
     log = lab.run("plugin", "logs")[earlier:]
-    assert [line for line in log.splitlines() if re.search("meets a|Could not prepare", line)] == []
+    assert not re.search("meets a|Could not prepare", log), log
     prepared = {}
     for verb, space, name, device in re.findall(
         r"(Prepared|Released) claim (\w+)/(\S+) \(\S+\)(?:: (\S+))?", log
