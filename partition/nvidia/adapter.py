@@ -73,7 +73,7 @@ class Nvidia(PlainVendor):
         self._sessions.on_ended = deaf
 
     def set_partitioned(self, card: Card, enabled: bool) -> Card:
-        return self._card_call("set_mode", card.pci, enabled)
+        return cast(Card, self._call("set_mode", card.pci, enabled, alone=True))
 
     def create(self, card: Card, placement: Placement) -> Card:
         return self._card_call("create", card.pci, placement)
@@ -168,7 +168,9 @@ class Nvidia(PlainVendor):
     def _card_call(self, function: str, device: PciDevice, *args: object) -> Card:
         return cast(Card, self._call(function, device, *args))
 
-    def _call(self, function: str, device: PciDevice, *args: object, aside: bool = False) -> object:
+    def _call(
+        self, function: str, device: PciDevice, *args: object, aside: bool = False, alone: bool = False
+    ) -> object:
         if device.driver != "nvidia":
             bound = f"is bound to {device.driver}, not to nvidia" if device.driver else "has no driver bound"
             raise NoDriver(f"card {device.address} {bound}")
@@ -178,7 +180,7 @@ class Nvidia(PlainVendor):
             self._sessions.close()
             raise
         target = Target(library, device, self._host.bare_metal, has_mps, limits_memory)
-        return self._sessions.call(function, target, *args, aside=aside)
+        return self._sessions.call(function, target, *args, aside=aside, alone=alone)
 
     def _find_installed(self, evidence: Evidence) -> tuple[str, bool, bool]:
         files = DriverFiles(self._host, evidence)

@@ -22,6 +22,7 @@ _MODULE = "partition.nvidia.nvml"
 _STUCK = "an earlier call is still stuck in the driver, and may hold every card open"
 _RETRY_SESSION_S = 30.0
 _HUNG_EXIT_WAIT_S = 2.0
+_OTHERS_WAIT_S = 5.0  # short, since a prepare may try five times
 _EXIT_WAIT_S = 10.0  # without persistence mode the driver shuts each card down as its last client leaves
 
 
@@ -42,13 +43,20 @@ class Sessions:
         self._hung: dict[str, Worker] = {}  # by the address of the card that it hung on
         self._rescued: dict[str, tuple[Event, ...]] = {}
 
-    def call(self, function: str, target: Target, *args: object, aside: bool = False) -> object:
-        """`aside` uses a session that ends with the call, so that the card can be reset between calls."""
+    def call(
+        self, function: str, target: Target, *args: object, aside: bool = False, alone: bool = False
+    ) -> object:
+        """`aside` uses a session that ends with the call, so that the card can be reset between calls.
+
+        `alone` is for what the driver refuses while a second session is open, even one of ours.
+        """
         address = target.pci.address
         if (hung := self._hung.get(address)) and not hung.wait_for_end(_HUNG_EXIT_WAIT_S):
             raise Hung(f"an earlier call on card {address} is still stuck in the driver")
         with self.gate.passing():
             worker = self._worker_aside(address) if aside else self._shared_worker(target)
+            if alone:
+                self._wait_for_others(worker)
             try:
                 return worker.call(function, target, *args)
             except Hung:
@@ -118,6 +126,14 @@ class Sessions:
                 self._worker, self._loaded, self._bound = self._start(), loaded, bound
             self._opened.add(address)
             return self._worker
+
+    def _wait_for_others(self, worker: Worker) -> None:
+        """Those that are on their way out. One that stays may not have the card open, so the call goes on."""
+        with self._lock:
+            ending = set(self._alive) - {worker, self._worker, *list(self._hung.values())}
+        latest = time.monotonic() + _OTHERS_WAIT_S
+        for other in ending:
+            other.wait_for_end(latest - time.monotonic())
 
     def _look_at_driver(self, library: str) -> tuple[object, set[tuple[str, int]]]:
         """These are made anew at each load and each bind, even of the same version and card."""

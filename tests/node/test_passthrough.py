@@ -114,6 +114,19 @@ def test_idle_mig_is_removed_first_and_the_mode_restored(sim, start_node):
     assert (sim.driver_of(PCI), layout(sim)) == ("nvidia", (True, []))
 
 
+def test_the_mode_is_restored_though_an_outgoing_worker_has_opened_the_card(sim, start_node):
+    sim.set_mig(PCI, True)
+    node = start_node(sim, vfio=True)
+    with ThreadPoolExecutor() as pool, sim.hold("nvmlInitWithFlags") as start:
+        ref = node.hold("vm", CARD, configs=VFIO)
+        start.wait_reached()  # by a worker for the other card, which the card's return makes stale
+        sim.delay("nvmlDeviceGetTotalEccErrors", 1, OTHER)
+        release = pool.submit(node.unprepare, ref)
+        eventually(lambda: sim.driver_of(PCI) == "nvidia" and sim.override_of(PCI) is None)
+    release.result()
+    assert layout(sim) == (True, [])
+
+
 def test_persistenced_is_told_to_let_go(sim, node):
     sim.set_persistence(PCI, True, daemon=True)
     ref = node.hold("vm", CARD, configs=VFIO)
