@@ -11,9 +11,11 @@ def test_sixty_mixed_pods_finish_and_none_is_bound_into_a_conflict(fresh_lab, py
     """Under `make bench` this prints the figures; how fast is never asserted."""
     delays = []
     for seed in range(5 if pytestconfig.getoption("--soak") else 1):
-        seconds, found = run_burst(fresh_lab("H100-80GB:4"), seed)
-        print(f"\nburst {seed}: {seconds:.0f} s, {len(found)} allocations of shares")
-        delays += found
+        seconds, history = run_burst(fresh_lab("H100-80GB:4"), seed)
+        print(f"\nburst {seed}: {seconds:.0f} s, {len(history.delays)} allocations of shares")
+        if history.doubled:
+            print(f"The scheduler allocated these at the same time: {history.doubled}")
+        delays += history.delays.values()
 
     assert all(delays), "a share got no verdict"
     for verdict in ("Ready", "BindingFailed"):

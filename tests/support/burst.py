@@ -3,12 +3,10 @@
 import json
 import random
 import re
-import subprocess
-import threading
 import time
 
+from tests.support.claim_watch import watching_claims
 from tests.support.conflicts import Held, conflicts_among
-from tests.support.lab import LAB
 from tests.support.manifests import WHOLE, mig, shared, workload
 
 PERCENT = 25
@@ -23,39 +21,8 @@ KINDS = [
 NAMESPACES = ["red", "green", "blue"]
 
 
-class VerdictWatch:
-    """For each allocation that waits for a verdict: seconds until each verdict was stored."""
-
-    def __init__(self):
-        self.delays = {}
-        self._started = {}
-        path = "/apis/resource.k8s.io/v1/resourceclaims?watch=true"
-        command = [LAB, "exec", "--", "kubectl", "get", "--raw", path]
-        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL)
-        self._reader = threading.Thread(target=self._read)
-
-    def __enter__(self):
-        self._reader.start()
-        return self
-
-    def __exit__(self, *_):
-        self._process.terminate()
-        self._reader.join()
-        self._process.communicate()
-
-    def _read(self):
-        for line in self._process.stdout:
-            status, now = json.loads(line)["object"].get("status", {}), time.monotonic()
-            for result in status.get("allocation", {}).get("devices", {}).get("results", []):
-                if share := result.get("shareID"):
-                    delays = self.delays.setdefault(share, {})
-                    started = self._started.setdefault(share, now)
-                    for condition in (c for entry in status.get("devices", []) for c in entry["conditions"]):
-                        delays.setdefault(condition["type"], now - started)
-
-
 def run_burst(lab, seed):
-    """Checks that all finish and none meets a conflict. Returns the seconds taken and verdicts' delays."""
+    """Checks that all finish and none meets a conflict. Returns the seconds taken and the claims' history."""
     plan = [(kind, NAMESPACES[n % 3]) for kind in KINDS for n in range(10)]
     random.Random(seed).shuffle(plan)
     objects = []
@@ -70,7 +37,7 @@ def run_burst(lab, seed):
     def have_finished():
         return len(lab.get("pods", "-A", "--field-selector=status.phase=Succeeded")) == len(plan)
 
-    with VerdictWatch() as watch:
+    with watching_claims() as history:
         started = time.monotonic()
         lab.kubectl("create", "-f", "-", stdin="\n".join(map(json.dumps, objects[1::2])))
         lab.until(have_finished, timeout=420, pause=1)
@@ -78,15 +45,36 @@ def run_burst(lab, seed):
     lab.finish()
 
     log = lab.run("plugin", "logs")[earlier:]
-    assert not re.search("meets a|Could not prepare", log), log
+    check_none_met_a_conflict(log, history.doubled)
+    check_no_card_was_booked_twice(log)
+    assert log.count("Prepared claim") >= len(plan), log
+    return seconds, history
+
+
+def check_none_met_a_conflict(log, doubled):
+    """But for claims that the scheduler gave overlapping exclusive devices, which only prepare can refuse.
+
+    That race of 1.34.3 is rare and stays on its card. Wrong counters of ours would show on several.
+    """
+    cards = {device.partition("-mig-")[0] for device in doubled.values()}
+    assert len(cards) <= 1, f"exclusive allocations overlap on several cards: {doubled}"
+    excused = set()
+    for line in log.splitlines():
+        if met := re.search(r"\((\S+)\) meets a \w+ with the claims (.+)", line):
+            assert doubled.keys() & {met[1], *met[2].split(", ")}, f"{line}\n\nin:\n{log}"
+            excused.add(met[1])
+        elif "Could not prepare" in line:
+            assert any(f"({uid}): DeviceConflict" in line for uid in excused), f"{line}\n\nin:\n{log}"
+
+
+def check_no_card_was_booked_twice(log):
     prepared = {}
     for verb, space, name, device in re.findall(
         r"(Prepared|Released) claim (\w+)/(\S+) \(\S+\)(?:: (\S+))?", log
     ):
         if verb == "Released":
-            del prepared[name]
+            assert prepared.pop(name, None), log
         else:
             prepared[name] = Held(device, space, PERCENT)
-            assert conflicts_among(prepared.values()) == []
-    assert (log.count("Prepared claim") >= 60, prepared) == (True, {})
-    return seconds, list(watch.delays.values())
+            assert conflicts_among(prepared.values()) == [], log
+    assert prepared == {}, log
