@@ -65,7 +65,9 @@ def check_counters_resolve(devices, counter_sets):
         assert use["counters"].keys() <= defined[use["counterSet"]]
 
 
-@pytest.mark.parametrize("count", [1, 8, 16])
+@pytest.mark.parametrize(
+    "count", [1, pytest.param(8, marks=pytest.mark.slow), pytest.param(16, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("model", MODELS)
 def test_the_split_layout_keeps_the_limits_of_1_35_and_later(cards, model, count):
     slices = slices_of(cards[model], count, Layout.SPLIT)

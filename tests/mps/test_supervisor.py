@@ -14,7 +14,7 @@ from partition.mps.client import DaemonSpec, SupervisorDown
 from tests.support.supervisor import running_supervisor
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.root
+pytestmark = [pytest.mark.root, pytest.mark.slow]
 one_protocol = pytest.mark.parametrize("sim", ["580.65.06"], indirect=True)
 
 

@@ -7,6 +7,8 @@ from dra_plugin.model.terms import Layout
 from tests.support.claims import CARD
 from tests.support.machine import layout
 
+pytestmark = pytest.mark.slow
+
 PCI = "0000:3b:00.0"
 SMALL = f"{CARD}-mig-1g10gb-6"
 

@@ -8,6 +8,8 @@ from dra_plugin.model.terms import Layout
 from tests.support.claims import CARD, result, share
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 PCI, OTHER = "0000:3b:00.0", "0000:3c:00.0"
 LEFT, RIGHT = f"{CARD}-mig-3g40gb-0", f"{CARD}-mig-3g40gb-4"
 
@@ -23,7 +25,6 @@ def open_cards(node):
     return {name[: len(CARD)] for name in node.open_offers()}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_fault_outlasts_a_harmless_xid_and_a_restart_and_ends_with_a_reset(sim, node, message):
     listed, other = node.publish().keys(), node.card(1)

@@ -14,6 +14,8 @@ from tests.support.killing import Killer
 from tests.support.machine import layout
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 PCI = "0000:3b:00.0"
 SMALL = f"{CARD}-mig-1g10gb-6"
 FIXTURES = Path(__file__).parent.parent / "fixtures/records-v1"
